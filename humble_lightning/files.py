@@ -1,0 +1,63 @@
+"""Reading and writing files without running their content, losing a result or leaving half of one."""
+
+import itertools
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from humble_lightning.errors import HumbleError
+
+
+def existing(path: str | Path, what: str) -> Path:
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise HumbleError(f"The {what} {path} does not exist.")
+    return path
+
+
+def unused(path: Path) -> Path:
+    """``path``, or the first of ``name_1``, ``name_2``, ... that is free."""
+    numbered = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(1))
+    return next(candidate for candidate in itertools.chain([path], numbered) if not candidate.exists())
+
+
+@contextmanager
+def atomic(path: str | Path) -> Iterator[Path]:
+    """Yields a scratch path that becomes ``path`` only if the block succeeds."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def read_tensors(path: str | Path, what: str) -> dict[str, Any]:
+    """Loads a dictionary written by ``torch.save``, admitting only tensors and plain values."""
+    import torch
+
+    path = existing(path, what)
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file fails with whichever error its bytes happen to cause
+        raise HumbleError(
+            f"{path} is not a readable {what}: it is cut short, of another format, or holds Python objects, "
+            f"which are never loaded ({type(error).__name__})."
+        ) from error
+    if not isinstance(content, dict):
+        raise HumbleError(f"{path} is not a {what}: it holds a {type(content).__name__}.")
+    return content
+
+
+def check_version(what: str, found: Any, newest: int) -> None:
+    if not isinstance(found, int) or found > newest:
+        raise HumbleError(
+            f"{what} has format version {found}, and this release reads up to {newest}. Upgrade humble-lightning."
+        )

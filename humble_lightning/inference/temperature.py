@@ -1,0 +1,27 @@
+"""Temperature scaling (Guo et al., 2017) of log-probabilities, so that it serves mixtures too."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor
+
+MIN_ROWS = 20
+LIMITS = (0.01, 100.0)
+
+
+def fit_temperature(log_probs: Tensor, target: Tensor) -> tuple[float, str | None]:
+    """The temperature with the least NLL, or 1 and the reason why these rows cannot tell."""
+    from scipy.optimize import minimize_scalar
+
+    if len(target) < MIN_ROWS:
+        return 1.0, f"it needs at least {MIN_ROWS} calibration rows, and has {len(target)}"
+    right = log_probs.argmax(1) == target
+    if right.all() or not right.any():
+        return 1.0, f"every calibration row is {'right' if right.all() else 'wrong'}, so the best value is unbounded"
+    log_probs = log_probs.double()
+
+    def nll(log_temperature: float) -> float:
+        return float(F.cross_entropy(log_probs / math.exp(log_temperature), target))
+
+    best = minimize_scalar(nll, bounds=tuple(map(math.log, LIMITS)), method="bounded")
+    return (math.exp(best.x) if best.fun < nll(0.0) else 1.0), None

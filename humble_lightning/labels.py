@@ -1,0 +1,49 @@
+"""Checks of class labels and probabilities, shared by metrics, tasks and modules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from humble_lightning.errors import HumbleError
+
+
+def target_tensor(target: Any, like: Tensor) -> Tensor:
+    if not isinstance(target, Tensor) or target.shape[:1] != like.shape[:1]:
+        found = f"has shape {tuple(target.shape)}" if isinstance(target, Tensor) else f"is {type(target).__name__}"
+        raise HumbleError(
+            f"The target {found}, and a tensor with one entry for each of {len(like)} rows is needed. If the batch "
+            "holds it elsewhere, name it with `adapter=Adapter(target=...)`."
+        )
+    return target.to(like.device)
+
+
+def class_indices(target: Any, scores: Tensor) -> Tensor:
+    """One class index for each row of ``scores``, from indices of any type or from one-hot rows."""
+    target, classes = target_tensor(target, scores), scores.shape[1]
+    if target.shape == scores.shape and classes > 1:
+        if not (((target == 0) | (target == 1)).all() and (target.sum(1) == 1).all()):
+            raise HumbleError("The targets are soft or multi-label. Each row needs exactly one class.")
+        return target.long().argmax(1)
+    if target.shape[1:].numel() != 1:
+        raise HumbleError(
+            f"The target has shape {tuple(target.shape)}, and one label for each row is needed. If the batch holds "
+            "it elsewhere, name it with `adapter=Adapter(target=...)`."
+        )
+    target = target.reshape(len(target))
+    if target.is_floating_point() and (target != target.round()).any():
+        raise HumbleError('The targets are not whole numbers. For regression, declare output="mean" or a sibling.')
+    target = target.long()
+    if (outside := (target < 0) | (target >= classes)).any():
+        raise HumbleError(
+            f"The label {int(target[outside][0])} is outside the {classes} classes that the model predicts "
+            f"(0 to {classes - 1})."
+        )
+    return target
+
+
+@torch.no_grad()
+def check_probabilities(probs: Tensor, context: str) -> None:
+    """Rows with NaN pass: they are counted elsewhere. The slack admits half precision."""
+    if ((probs < 0).any() or ((probs.sum(-1) - 1).abs().nan_to_num(nan=0) > 0.02).any()):
+        raise HumbleError(f"{context} the values are not probabilities: a row is negative or does not sum to 1.")
