@@ -12,6 +12,7 @@ from humble_lightning.inference.network import Network
 from humble_lightning.inference.predictor import Predictor, Score
 from humble_lightning.inference.regression import Regression, RegressionPrediction
 from humble_lightning.inference.storage import load_predictor
+from humble_lightning.inference.variational import kl_divergence, make_variational
 
 __all__ = [
     "Adapter",
@@ -32,5 +33,7 @@ __all__ = [
     "calibrate",
     "dropout_draws",
     "export_onnx",
+    "kl_divergence",
     "load_predictor",
+    "make_variational",
 ]

@@ -1,0 +1,40 @@
+"""Uncertainty and deferral for PyTorch Lightning."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from humble_lightning.attacks import *  # noqa: F403
+    from humble_lightning.callbacks import *  # noqa: F403
+    from humble_lightning.data import *  # noqa: F403
+    from humble_lightning.inference import *  # noqa: F403
+    from humble_lightning.models import *  # noqa: F403
+
+__version__ = "0.1.0"
+
+# Imported on first use: Lightning takes seconds to load, and a deployed Predictor does not need it.
+_EXPORTS = {
+    "attacks": "AdaptivePGD PGD TransferPGD",
+    "callbacks": "AdversarialTraining DeepEnsemble Laplace MCDropout Method PredictionWriter SWAG SavedPredictor "
+    "UncertaintyMonitor Variational",
+    "data": "CIFAR10 CSV Digits FashionMNIST ImageFolders NPZ",
+    "errors": "HumbleError",
+    "evaluation": "Shift",
+    "inference": "Adapter BoundaryDistance Conformal Predictor export_onnx kl_divergence load_predictor "
+    "make_variational",
+    "models": "BaselineCNN EvidentialCNN MultiHeadCNN TabularMLP VariationalCNN",
+}
+_HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "metrics":
+        return importlib.import_module(f"{__name__}.metrics")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

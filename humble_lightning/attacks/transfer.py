@@ -1,0 +1,96 @@
+"""An attack made on another model and shown to this one."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from humble_lightning.attacks.pgd import PGD
+from humble_lightning.digests import digest
+from humble_lightning.errors import HumbleError
+from humble_lightning.files import atomic, read_tensors
+from humble_lightning.inference.draws import NetworkDraws
+from humble_lightning.inference.gradients import differentiating
+from humble_lightning.inference.inputs import Inputs, named_tensors, to_device
+from humble_lightning.inference.network import Network
+from humble_lightning.inference.predictor import Predictor, make_task
+from humble_lightning.inference.storage import build_module, load_predictor
+
+
+class TransferPGD(PGD):
+    """``PGD`` on a separately trained source, by an attacker who cannot see the deployed weights.
+
+    Args:
+        source: A module, a Predictor, or the file of a predictor or checkpoint. A file of your own module is read
+            into the architecture under attack.
+        epsilon: The budget, as for ``PGD``, whose other arguments apply too.
+        steps: Gradient steps for each start.
+        cache: A folder in which attacked batches are kept for other models to reuse.
+    """
+
+    condition = "transfer"
+
+    def __init__(
+        self,
+        source: str | Path | nn.Module,
+        epsilon: float | str,
+        steps: int = 20,
+        cache: str | Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(epsilon, steps, **kwargs)
+        self.source, self.cache = source, cache
+        self._victim: Predictor | None = None
+
+    def prepare(self, predictor: Predictor) -> None:
+        with torch.inference_mode(False):
+            self._source = self._load(predictor).to(predictor.device)
+        if _is_among(self._source.draws.network, predictor):
+            raise HumbleError(
+                "The transfer source is one of the networks under attack, which makes this a direct attack. Train "
+                "the source separately, with another seed, or use PGD."
+            )
+        self._digest, self._victim = digest(list(self._source.draws.all_weights())), predictor
+
+    def __call__(self, predictor: Predictor, inputs: Inputs, target: Tensor) -> Inputs:
+        if self._victim is not predictor:
+            self.prepare(predictor)
+        if self.cache is None:
+            return super().__call__(self._source, inputs, target)
+        with differentiating():
+            space = self.space(to_device(inputs, predictor.device))
+        path = Path(self.cache) / f"{digest([self.settings(), named_tensors(inputs), target])}.pt"
+        if not path.exists():
+            attacked = self.space(super().__call__(self._source, inputs, target)).clean
+            with atomic(path) as scratch:
+                torch.save({"attacked": attacked}, scratch)
+        return space.inputs(read_tensors(path, "cached attack")["attacked"].to(space.clean))
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"source": self._digest}
+
+    def _load(self, victim: Predictor) -> Predictor:
+        if isinstance(self.source, Predictor):
+            return self.source
+        own = victim.draws.network
+        module, adapter, paired = own.architecture.module, own.architecture.adapter, own.architecture.paired
+        if isinstance(self.source, nn.Module):
+            network = Network.of(self.source, adapter if type(self.source) is type(module) else None, paired)
+        else:
+            content = read_tensors(self.source, "transfer source")
+            if "predictor" in content:
+                return load_predictor(self.source, None if content.get("blueprint") else module, adapter)
+            if content.get("blueprint"):
+                own = Network.of(build_module(content["blueprint"]), paired=paired)
+            network = own.with_state(content.get("state_dict", content))
+        return Predictor(NetworkDraws(network), make_task(victim.task.output))
+
+
+def _is_among(source: Network, victim: Predictor) -> bool:
+    theirs = list(victim.draws.all_weights())
+    return all(
+        any(weight.shape == other.shape and torch.equal(weight, other.to(weight)) for other in theirs)
+        for name, weight in source.weights.items()
+        if weight.ndim > 1 and not name.endswith("_log_std")
+    )

@@ -1,0 +1,50 @@
+"""Plain-language warnings about results that look better than they are."""
+
+from collections.abc import Iterator
+
+from humble_lightning.evaluation.results import Results
+from humble_lightning.metrics.detection import auroc
+
+# Below this share of the total uncertainty, disagreement changes no decision.
+LEAST_EPISTEMIC_SHARE = 1e-3
+# With fewer errors, or fewer right answers, the interval is too wide to say anything of the score.
+LEAST_ERRORS = 20
+
+
+def run_checks(results: Results, beats_chance: bool, flat_gradients: list[bool]) -> list[dict[str, str]]:
+    found = [*_model(results, beats_chance), *_attacks(results, flat_gradients)]
+    return [{"check": name, "message": message} for name, message in found]
+
+
+def _model(results: Results, beats_chance: bool) -> Iterator[tuple[str, str]]:
+    rows = results.rows["clean"]
+    if not beats_chance:
+        yield "chance", "The model is not shown to be better than chance: one constant answer would do about as well."
+    epistemic = rows["epistemic"].nanmean()
+    if results.summary["draws"] > 1 and epistemic <= LEAST_EPISTEMIC_SHARE * (epistemic + rows["aleatoric"].nanmean()):
+        yield "draws", "The draws hardly differ, so the method adds nothing to one network and sees no lack of data."
+    bad = ~(rows["error"] <= rows["error"].nanmean())
+    if min(bad.sum(), (~bad).sum()) >= LEAST_ERRORS and (separation := auroc(rows["score"], bad)).low <= 0.5:
+        message = f"The score is not shown to separate errors from right answers (AUROC {separation.value:.2f})"
+        yield "score", f"{message}, so deferring by it may be no better than deferring at random."
+    for name, condition in results.conditions.items():
+        if count := condition["invalid"]:
+            message = f"{count} of {condition['rows']} {name} rows gave outputs that are not finite."
+            yield "invalid", f"{message} They count as deferred and wrong, and are left out of the means and the ECE."
+
+
+def _attacks(results: Results, flat_gradients: list[bool]) -> Iterator[tuple[str, str]]:
+    masked = "Gradients are masked: {}. The direct attacks' figures flatter the model."
+    if sum(flat_gradients) > len(flat_gradients) / 4:
+        yield "masked", masked.format(f"{sum(flat_gradients)} of {len(flat_gradients)} rows tried have none")
+    for name, transfer in results.under("transfer").items():
+        clean, attacked = results.estimate("clean", "deferral"), results.estimate(name, "deferral")
+        if attacked.high < clean.low:
+            message = f"Deferral falls from {clean.value:.1%} to {attacked.value:.1%} under the {name} attack"
+            yield "deferral", f"{message}: the model grows more sure of itself when it is attacked."
+        for direct, condition in (results.under("pgd") | results.under("adaptive")).items():
+            if all(condition["settings"][key] == transfer["settings"][key] for key in ("epsilon", "norm")):
+                pairs = list(zip(results.rows[name]["wrong"].tolist(), results.rows[direct]["wrong"].tolist(), strict=False))
+                lead, differing = sum(a - b for a, b in pairs), sum(a != b for a, b in pairs)
+                if lead > 2 * differing**0.5:
+                    yield "masked", masked.format(f"{name} causes more errors than {direct}, which sees the weights")

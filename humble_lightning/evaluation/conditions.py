@@ -1,0 +1,53 @@
+"""What is done to the test inputs before the Predictor sees them, and under which name."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from humble_lightning.attacks import PGD
+from humble_lightning.evaluation.shifts import Shift
+from humble_lightning.inference.inputs import Inputs
+from humble_lightning.inference.predictor import Predictor
+
+ATTACKS = ("transfer", "pgd", "adaptive")
+
+
+@dataclass(frozen=True)
+class Condition:
+    """``threat`` is ``clean``, ``shift``, ``ood``, ``worst`` or one of ``ATTACKS``. ``rows`` caps the rows used."""
+
+    name: str
+    threat: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    alter: Callable[[Inputs, Tensor], Inputs] = lambda inputs, target: inputs
+    rows: int | None = None
+
+
+def conditions_for(predictor: Predictor, attacks: Sequence[PGD] = (), shifts: Sequence[Shift] = ()) -> list[Condition]:
+    conditions = {"clean": Condition("clean", "clean")}
+    for attack in attacks:
+        attack.prepare(predictor)
+        for variant in attack.budgets():
+            name = attack_name(variant.condition, variant.settings(), conditions)
+            alter = functools.partial(variant, predictor)
+            conditions[name] = Condition(name, variant.condition, variant.settings(), alter, variant.rows)
+    for shift in shifts:
+        for severity in shift.severities:
+            name = shift.name if severity == shift.severities[len(shift.severities) // 2] else f"{shift.name}_{severity}"
+            settings = {"shift": shift.name, "severity": severity}
+            conditions[name] = Condition(name, "shift", settings, functools.partial(_shifted, shift, severity))
+    return list(conditions.values())
+
+
+def attack_name(threat: str, settings: dict[str, Any], taken: Collection[str]) -> str:
+    """The first of its kind has the plain name; later ones add their norm and budget."""
+    detailed = f"{threat}{'_l2' * (settings['norm'] == 'l2')}_eps{settings['epsilon']:.3g}"
+    numbered = (f"{detailed}_{number}" for number in range(2, len(taken) + 2))
+    return next(name for name in (threat, detailed, *numbered) if name not in taken)
+
+
+def _shifted(shift: Shift, severity: int, inputs: Inputs, target: Tensor) -> Inputs:
+    return shift(inputs, severity)

@@ -1,0 +1,72 @@
+"""Image corruptions of growing strength."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from humble_lightning.digests import row_fingerprints
+from humble_lightning.errors import HumbleError, check_choice
+from humble_lightning.inference.gradients import Perturbed
+from humble_lightning.inference.inputs import Inputs
+
+#: The strength at severities 1 to 5.
+STRENGTHS: dict[str, Sequence[float]] = {
+    "noise": (0.04, 0.08, 0.12, 0.18, 0.26),  # standard deviation
+    "blur": (0.4, 0.6, 0.8, 1.1, 1.5),  # sigma, for each 32 pixels of the shorter side
+    "contrast": (0.75, 0.5, 0.4, 0.25, 0.15),  # factor
+    "rotation": (5, 15, 30, 45, 60),  # degrees
+    "jpeg": (80, 50, 25, 15, 7),  # quality
+}
+
+
+class Shift:
+    """A corruption for the monitor to apply to the test images.
+
+    Args:
+        name: ``noise``, ``blur``, ``contrast``, ``rotation`` or ``jpeg``.
+        severities: From 1 to 5. The middle one is logged under the plain name, the others as ``noise_1`` and so on.
+        mean: With ``std``, what the loader has normalised by, for each channel.
+        std: See ``mean``.
+        key: The input that holds the images, where several are floating-point.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        severities: Sequence[int] = (1, 3, 5),
+        mean: list[float] | float = 0.0,
+        std: list[float] | float = 1.0,
+        key: str | None = None,
+    ) -> None:
+        self.name, self.mean, self.std, self.key = check_choice("shift", name, STRENGTHS), mean, std, key
+        self.severities = sorted({check_choice("severity", level, range(1, 6)) for level in severities})
+        if not self.severities:
+            raise HumbleError("A shift needs at least one severity.")
+
+    def __call__(self, inputs: Inputs, severity: int) -> Inputs:
+        space = Perturbed(inputs, (0.0, 1.0), self.mean, self.std, self.key)
+        if space.clean.ndim != 4 or space.clean.shape[1] not in (1, 3):
+            raise HumbleError(
+                f"Shifts need images of shape (rows, 1 or 3, height, width), not {tuple(space.clean.shape)}."
+            )
+        shifted = self._corrupt(space.clean.nan_to_num(), STRENGTHS[self.name][severity - 1]).clamp(0, 1)
+        return space.inputs(shifted.where(~space.clean.isnan(), torch.nan))
+
+    def _corrupt(self, images: Tensor, strength: float) -> Tensor:
+        from torchvision.transforms.v2 import InterpolationMode, functional
+
+        if self.name == "noise":
+            # Seeded by each image, so that its noise does not depend on its batch.
+            generators = (torch.Generator().manual_seed(seed ^ seed >> 32) for seed in row_fingerprints(images).tolist())
+            noise = torch.stack([torch.randn(images.shape[1:], generator=generator) for generator in generators])
+            return images + strength * noise.to(images)
+        if self.name == "blur":
+            sigma = strength * max(1, (side := min(images.shape[2:])) / 32)
+            return functional.gaussian_blur(images, [2 * min(round(3 * sigma), side - 1) + 1] * 2, [sigma] * 2)
+        if self.name == "contrast":
+            return functional.adjust_contrast(images, strength)
+        if self.name == "rotation":
+            return functional.rotate(images, strength, InterpolationMode.BILINEAR)
+        pixels = (images * 255).round().to("cpu", torch.uint8).contiguous()
+        return functional.jpeg(pixels, int(strength)).to(images) / 255
