@@ -48,7 +48,7 @@ class Perturbed:
             (key,) = floats
         if key not in floats:
             raise HumbleError(f"Choose the input to perturb with key=, one of {list(floats)}.")
-        self._original = floats[key]
+        self.key, self._original = key, floats[key]
         self.clean = at_least_float32(self._original)
         self._scaled = (mean, std) != (0.0, 1.0)
         if self._scaled:

@@ -15,6 +15,7 @@ from humble_lightning.inference.draws import NetworkDraws
 from humble_lightning.inference.network import Network, plain_name
 
 INITIAL_STD = math.exp(-5)
+DEFAULT_SAMPLES = 30
 
 
 class VariationalLayer(nn.Module):

@@ -1,0 +1,99 @@
+"""Reading a user's loaders without disturbing them."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Sized
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler, Subset
+
+
+def each_loader(loaders: Any) -> list[Any]:
+    if loaders is None:
+        return []
+    if isinstance(loaders, CombinedLoader):
+        return loaders.flattened
+    parts = list(loaders.values()) if isinstance(loaders, dict) else loaders
+    if isinstance(parts, list | tuple) and parts and not any(isinstance(p, tuple | list | dict) for p in parts):
+        return [loaders] if isinstance(parts[0], torch.Tensor) else list(parts)
+    return [loaders]  # one loader, or a list of ready batches
+
+
+def sampler_of(loader: Any) -> Any:
+    return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+
+
+def generators_of(loaders: Any) -> list[torch.Generator]:
+    owners = [owner for loader in each_loader(loaders) for owner in (loader, sampler_of(loader))]
+    return list(dict.fromkeys(owner.generator for owner in owners if getattr(owner, "generator", None) is not None))
+
+
+def unshard(sampler: Any) -> None:
+    """Makes a distributed sampler, in place, yield every row."""
+    if isinstance(sampler, DistributedSampler):
+        sampler.num_replicas, sampler.rank = 1, 0
+        sampler.num_samples = sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
+
+
+def whole(loader: Any) -> Iterable[Any]:
+    """All of a loader's rows, even if the user split them between ranks."""
+    sampler = sampler_of(loader)
+    if not isinstance(sampler, DistributedSampler) or not _has_batches(loader):
+        return loader
+    unshard(sampler := copy.copy(sampler))
+    return _with_batches(loader, _in_batches(list(sampler), loader.batch_size or 32))
+
+
+def random_batches(loader: Any, rows: int) -> Iterable[Any]:
+    """About ``rows`` rows in a random order, since a loader that does not shuffle may be sorted by class."""
+    if not _has_batches(loader):
+        return loader
+    if loader.batch_size is None:  # a sampler of the user's own forms the batches
+        batches = list(loader.batch_sampler)
+        batches = [batches[index] for index in torch.randperm(len(batches)).tolist()]
+        seen = itertools.accumulate(map(len, batches), initial=0)
+        return _with_batches(loader, [batch for batch, before in zip(batches, seen, strict=False) if before < rows])
+    sampler = loader.sampler
+    everything = isinstance(sampler, DistributedSampler | SequentialSampler)
+    indices = range(len(loader.dataset)) if everything else list(sampler)
+    chosen = [indices[index] for index in torch.randperm(len(indices))[:rows].tolist()]
+    return _with_batches(loader, _in_batches(chosen, loader.batch_size))
+
+
+def row_total(loaders: Any) -> int | None:
+    """The number of rows in the first loader, over all ranks."""
+    loader = next(iter(each_loader(loaders)), None)
+    dataset, sampler = getattr(loader, "dataset", None), sampler_of(loader)
+    if not isinstance(dataset, Sized) or getattr(loader, "batch_sampler", None) is None:
+        return None
+    partial = isinstance(sampler, Sized) and not isinstance(sampler, DistributedSampler)
+    return min(len(dataset), len(sampler)) if partial else len(dataset)
+
+
+def base_dataset(loader: Any, indices: Iterable[int] = ()) -> tuple[Any, list[int]]:
+    """The data set under any subsets, and where ``indices`` lie in it."""
+    dataset, indices = getattr(loader, "dataset", None), list(indices)
+    while isinstance(dataset, Subset):
+        dataset, indices = dataset.dataset, [int(dataset.indices[index]) for index in indices]
+    return dataset, indices
+
+
+def _has_batches(loader: Any) -> bool:
+    plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    return plain and loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
+
+
+def _in_batches(indices: list[int], size: int) -> list[list[int]]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
+def _with_batches(loader: DataLoader, batches: list[list[int]]) -> DataLoader:
+    return DataLoader(
+        loader.dataset,
+        batch_sampler=batches,
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers if len(batches) > 1 else 0,
+        worker_init_fn=loader.worker_init_fn,
+    )

@@ -1,0 +1,44 @@
+"""The state of the random generators, in values that a weights-only load admits."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def random_state(device: torch.device, generators: Sequence[torch.Generator] = ()) -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": [kind, torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest],
+        "torch": torch.get_rng_state(),
+        "device": {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)},
+        "generators": [generator.get_state() for generator in generators],
+    }
+
+
+def set_random_state(state: dict[str, Any], device: torch.device, generators: Sequence[torch.Generator] = ()) -> None:
+    kind, keys, *rest = state["numpy"]
+    random.setstate(state["python"])
+    np.random.set_state((kind, keys.cpu().numpy().astype(np.uint32), *rest))
+    torch.set_rng_state(state["torch"].cpu())
+    if device.type in state["device"]:
+        torch.get_device_module(device).set_rng_state(state["device"][device.type].cpu(), device)
+    for generator, saved in zip(generators, state["generators"], strict=False):
+        generator.set_state(saved.cpu())
+
+
+@contextmanager
+def own_randomness(device: torch.device, seed: int = 0) -> Iterator[None]:
+    """What runs inside is repeatable, and takes nothing from the random numbers of the user's run."""
+    state = random_state(device)
+    try:
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        yield
+    finally:
+        set_random_state(state, device)
