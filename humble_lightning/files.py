@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,17 @@ def unused(path: Path) -> Path:
     """``path``, or the first of ``name_1``, ``name_2``, ... that is free."""
     numbered = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(1))
     return next(candidate for candidate in itertools.chain([path], numbered) if not candidate.exists())
+
+
+def writable(path: str | Path) -> Path:
+    """An unused name for ``path``, in a folder that takes new files. For finding out before the work is done."""
+    path = Path(path).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise HumbleError(f"Cannot write {path}: {error.strerror}.") from error
+    return unused(path)
 
 
 @contextmanager

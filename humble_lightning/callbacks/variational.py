@@ -103,7 +103,7 @@ def with_kl(module: LightningModule, loss: Tensor, weight: float, rows: int) -> 
 
 
 def training_rows(trainer: Trainer) -> int:
-    rows = row_total(internals.fit_loaders(trainer, "train") or trainer.train_dataloader)
+    rows = row_total(internals.fit_loaders(trainer, "train"))
     if rows is None:
         raise HumbleError("The KL term is divided by the number of training rows, which the loader hides. Set rows=.")
     return rows

@@ -210,6 +210,16 @@ class Union(Draws):
         return {"members": self.members}
 
 
+def unite(members: Sequence[Draws]) -> Draws:
+    """Plain networks become overrides of the first, so that the layers they share can run once."""
+    if not all(type(member) is NetworkDraws and member.count == 1 for member in members):
+        return Union(members)
+    weights = [member.network.weights for member in members]
+    differing = [name for name, tensor in weights[0].items() if any(own[name] is not tensor for own in weights)]
+    samples = ({name: own[name] for name in differing} for own in weights)
+    return NetworkDraws.from_weights(members[0].network, len(members), samples)
+
+
 def nearly_equal(first: Tensor, second: Tensor) -> bool:
     """Equal but for the rounding of another batch size, kernel or device."""
     if first.shape != second.shape:

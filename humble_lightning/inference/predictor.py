@@ -39,6 +39,18 @@ def make_task(
     return Regression(output, conformal, names)
 
 
+def check_score(score: str | Score | None, task: Task, several: bool, own_names: tuple[str, ...] = ()) -> None:
+    """``several`` says whether there is more than one draw."""
+    if isinstance(score, str):
+        check_choice("score", score, (*task.scores, *(name for name in own_names if name != "aleatoric")))
+    supplied = score == "mutual_information" and "aleatoric" in own_names
+    if score in task.disagreement_scores and not several and not supplied:
+        raise HumbleError(
+            f"The score {score!r} measures how draws disagree, and a plain network has only one. Add a method such "
+            f"as MCDropout, or use the score {task.scores[0]!r}."
+        )
+
+
 class Predictor(nn.Module, Stored):
     """Draws, their calibration and a gate: a differentiable module that gives the same answer in any batch.
 
@@ -66,15 +78,7 @@ class Predictor(nn.Module, Stored):
         self.draws, self.task = draws, task or Classification()
         self.score = score or self.task.scores[0]
         self.threshold, self.inputs, self.info = threshold, InputSpec(**inputs or {}), info or {}
-        if isinstance(self.score, str):
-            own = [name for name in draws.own_names if name != "aleatoric"]
-            check_choice("score", self.score, (*self.task.scores, *own))
-        supplied = self.score == "mutual_information" and "aleatoric" in draws.own_names
-        if self.score in self.task.disagreement_scores and draws.count == 1 and not supplied:
-            raise HumbleError(
-                f"The score {self.score!r} measures how draws disagree, and a plain network has only one. Add a "
-                f"method such as MCDropout, or use the score {self.task.scores[0]!r}."
-            )
+        check_score(self.score, self.task, draws.count > 1, draws.own_names)
         self.eval()
 
     @property

@@ -112,22 +112,25 @@ class HumbleCallback(Callback):
             internals.restart_epoch(trainer, lambda: set_random_state(state, *_generators(trainer)))
 
 
+class Declarations(HumbleCallback):
+    """What the monitor says of the module, for all callbacks to read."""
+
+    def __init__(self, adapter: Adapter, output: str | None) -> None:
+        super().__init__()
+        self.adapter, self.output = adapter, output
+
+
 def adapter_of(trainer: Trainer) -> Adapter:
-    """The monitor declares the adapter and the output for all callbacks."""
-    return _declared(trainer, "adapter", Adapter())
+    return next((each.adapter for each in internals.callbacks(trainer, Declarations)), Adapter())
 
 
 def output_of(trainer: Trainer) -> str:
-    return _declared(trainer, "output", None) or getattr(trainer.lightning_module, "output_kind", "logits")
+    declared = next((each.output for each in internals.callbacks(trainer, Declarations)), None)
+    return declared or getattr(trainer.lightning_module, "output_kind", "logits")
 
 
 def task_of(trainer: Trainer) -> Task:
     return make_task(output_of(trainer))
-
-
-def _declared(trainer: Trainer, name: str, default: Any) -> Any:
-    holders = [callback for callback in internals.callbacks(trainer, HumbleCallback) if hasattr(callback, name)]
-    return getattr(holders[0], name) if holders else default
 
 
 def _generators(trainer: Trainer) -> tuple[torch.device, list[torch.Generator]]:

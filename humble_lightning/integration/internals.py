@@ -97,10 +97,11 @@ def remember_fit_loaders(trainer: Trainer) -> None:
 
 def fit_loaders(trainer: Trainer, split: str) -> Any:
     """The ``train`` or ``val`` loaders of this Trainer's latest fit, before any distributed sampler; or ``None``."""
-    remembered = vars(_fit_source(trainer, split)).get("dataloader")
-    if remembered is None:
-        return None
-    return remembered.peek() if trainer.state.fn == "fit" else remembered.latest
+    source = _fit_source(trainer, split)
+    remembered = vars(source).get("dataloader")
+    if trainer.state.fn == "fit":
+        return (remembered or _Remembered(source)).peek()
+    return remembered and remembered.latest
 
 
 def loaders_come_from_hooks(trainer: Trainer) -> bool:

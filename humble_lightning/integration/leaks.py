@@ -1,9 +1,15 @@
 """Notices rows that appear in two splits, by their fingerprints."""
 
-import torch
-from torch import Tensor
+import contextlib
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from humble_lightning.digests import row_fingerprints
 from humble_lightning.errors import HumbleError
+from humble_lightning.inference.adapter import Adapter
+from humble_lightning.inference.inputs import row_count
 
 TRAINING_SAMPLE = 4096
 REFUSED_SHARE, NOTED_SHARE = 0.2, 0.02
@@ -42,6 +48,14 @@ class FitRecord:
         self.training = empty if training is None else training.cpu()
         self.validation = empty if validation is None else validation.cpu()
         self.total = total
+
+    def add_training(self, adapter: Adapter, batch: Any, module: nn.Module, ranks: int) -> None:
+        """Takes each batch of one epoch."""
+        with contextlib.suppress(HumbleError):  # training batches may have a form of their own
+            inputs, _ = adapter.split(batch, module)
+            self.total += row_count(inputs) * ranks
+            if len(self.training) < TRAINING_SAMPLE:
+                self.training = torch.cat([self.training, row_fingerprints(inputs)])
 
     def check(self, rows: Tensor, name: str, trusted: bool) -> list[str]:
         return judge_overlap(shared_rows(rows, self.training, self.total), name, "training", trusted)

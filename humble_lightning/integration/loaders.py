@@ -30,10 +30,10 @@ def generators_of(loaders: Any) -> list[torch.Generator]:
     return list(dict.fromkeys(owner.generator for owner in owners if getattr(owner, "generator", None) is not None))
 
 
-def unshard(sampler: Any) -> None:
+def unshard(sampler: Any, seed: int = 0) -> None:
     """Makes a distributed sampler, in place, yield every row."""
     if isinstance(sampler, DistributedSampler):
-        sampler.num_replicas, sampler.rank = 1, 0
+        sampler.num_replicas, sampler.rank, sampler.seed = 1, 0, seed
         sampler.num_samples = sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
 
 

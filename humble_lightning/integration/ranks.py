@@ -7,7 +7,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from humble_lightning.digests import digest
+from humble_lightning.digests import digest, row_fingerprints
+from humble_lightning.inference.inputs import Inputs, row_count
 from humble_lightning.integration.loaders import sampler_of
 
 T = TypeVar("T")
@@ -31,12 +32,12 @@ class Shard:
         self.total = len(sampler.dataset) if isinstance(sampler, DistributedSampler) else None  # type: ignore[arg-type]
         self.signature = ""
 
-    def take(self, fingerprints: Tensor) -> Tensor:
+    def take(self, inputs: Inputs) -> Tensor:
         """The positions of a batch's rows, without the repeats at its end that pad the ranks to one length."""
-        positions = torch.arange(self.seen, self.seen + len(fingerprints)) * self.ranks + self.rank
-        self.seen += len(fingerprints)
+        positions = torch.arange(self.seen, self.seen + row_count(inputs)) * self.ranks + self.rank
+        self.seen += row_count(inputs)
         if self.total is None and self.ranks > 1:
-            self.signature = digest([self.signature, fingerprints])
+            self.signature = digest([self.signature, row_fingerprints(inputs)])
         return positions if self.total is None else positions[positions < self.total]
 
     def gather(self, trainer: Trainer, value: T) -> list[T]:

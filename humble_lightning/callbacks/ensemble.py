@@ -1,0 +1,202 @@
+"""Deep ensembles (Lakshminarayanan et al., 2017), with all members training at the same time."""
+
+import math
+import statistics
+from collections import ChainMap
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from humble_lightning.callbacks.method import Context, Method, check_methods_present, compose, methods_of
+from humble_lightning.errors import HumbleError, check_choice, check_count
+from humble_lightning.files import existing, read_tensors
+from humble_lightning.inference.draws import Draws, unite
+from humble_lightning.inference.network import Network
+from humble_lightning.integration import internals
+from humble_lightning.integration.ranks import gather
+from humble_lightning.parallel.crew import Crew, MemberError, worker_context
+from humble_lightning.parallel.placement import granted_devices, hosted, member_seeds
+from humble_lightning.parallel.plan import plan_fit
+from humble_lightning.parallel.worker import START, Position, check_finite
+
+
+class DeepEnsemble(Method):
+    """Member 0 is your module in your Trainer, and decides when to stop. Each other one trains in its own process.
+
+    Args:
+        members: The number of members, your own module among them.
+        checkpoints: Those of separate fits, to make an ensemble of without training.
+        reinit: What is fresh in a member. ``auto`` calls the module's own ``reset_parameters`` if it has one, and is
+            ``last`` otherwise: the last layer only. ``all`` resets every trainable layer.
+        callbacks: Callbacks for the other members, besides this package's methods.
+        devices: GPU indices or device names to spread the members over. The Trainer's own by default.
+        threads: CPU threads for each member. An equal share by default.
+        seed: What the members' seeds derive from. The run's own seed by default.
+    """
+
+    role = "ensemble"
+    trains = True
+
+    def __init__(
+        self,
+        members: int = 5,
+        checkpoints: list[str | Path] | None = None,
+        reinit: Literal["auto", "last", "all"] = "auto",
+        callbacks: list[Callback] | None = None,
+        devices: list[int | str] | None = None,
+        threads: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.checkpoints = checkpoints
+        self.members = check_count("members", members if checkpoints is None else len(checkpoints), 2)
+        self.reinit, self.callbacks = check_choice("reinit", reinit, ("auto", "last", "all")), callbacks or []
+        self.devices = granted_devices(devices or [])
+        self.threads = threads if threads is None else check_count("threads", threads)
+        self.seed = seed if seed is None else check_count("seed", seed, 0)
+        self._crew: Crew | None = None
+        self.load_state(None)
+
+    def draws(self, network: Network, context: Context) -> Draws:
+        if self.checkpoints is None:
+            if not self.states or self._states_at != self._position:
+                reason = "was saved as training broke off. Resume it first" if self.states else "is missing"
+                raise HumbleError(
+                    f"The state of the ensemble's members {reason}. Fit with DeepEnsemble, pass the ckpt_path of such "
+                    "a fit, or name separate fits with DeepEnsemble(checkpoints=[...])."
+                )
+            members, states = [(network, context.inner)], list(self.states.values())
+        else:
+            members, states = [], [read_tensors(path, "checkpoint") for path in self.checkpoints]
+        for state in states:
+            check_methods_present(state, context.inner)
+            methods = [method.with_state_of(state) for method in context.inner]
+            members.append((network.with_state(state.get("state_dict", state)), methods))
+        _check_members([member for member, _ in members])
+        return unite([compose(methods, member, context) for member, methods in members])
+
+    def save_state(self, trainer: Trainer, weights_only: bool) -> dict[str, Any] | None:
+        # After an exception the latest complete states stand; on resuming, those members catch up.
+        if self._crew and not trainer.interrupted:
+            self._keep(trainer, self._crew.ask("checkpoint"))
+        if not self.seeds:
+            return None
+        kept = ("state_dict", "callbacks")
+        states = {k: {key: state[key] for key in kept} if weights_only else state for k, state in self.states.items()}
+        return {"members": states, "seeds": self.seeds, "position": self._position, "members_at": self._states_at}
+
+    def load_state(self, state: dict[str, Any] | None) -> None:
+        #: Each member's seed, and each worker's whole Lightning checkpoint.
+        self.seeds: list[int] = state["seeds"] if state else []
+        self.states: dict[int, dict[str, Any]] = state["members"] if state else {}
+        self._position: Position = state["position"] if state else START
+        self._states_at: Position = state["members_at"] if state else START
+        if state and self.checkpoints is None and len(self.seeds) != self.members:
+            raise HumbleError(f"The checkpoint has {len(self.seeds)} members. Set DeepEnsemble(members={len(self.seeds)}).")
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        for path in self.checkpoints or ():
+            existing(path, "checkpoint")
+        if stage != "fit":
+            return
+        if self.checkpoints is not None:
+            raise HumbleError("DeepEnsemble(checkpoints=...) trains nothing. Use it with trainer.test or predict.")
+        if not trainer.global_step:
+            self.load_state(None)
+        worker_context()  # its imports overlap with the rest of the set-up
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (trainer.ckpt_path or trainer.global_step) and not self.seeds:
+            raise HumbleError(
+                "This run resumes a fit that had no ensemble, so the other members have nothing to resume. Load the "
+                "weights with load_from_checkpoint, and start a new fit without ckpt_path."
+            )
+        seed = trainer.strategy.broadcast(torch.initial_seed() if self.seed is None else self.seed)
+        self.seeds = self.seeds or member_seeds(seed, self.members)
+        devices = hosted(self.members, trainer.global_rank, trainer.world_size, trainer.strategy.root_device, self.devices)
+        methods = [method for method in methods_of(trainer) if method.trains and method is not self]
+        payload = plan_fit(trainer, pl_module, [*methods, *self.callbacks], self.reinit)
+        self._stride = payload.ranks if pl_module.automatic_optimization else 1
+        self._batches = self._position[1]
+        threads = self.threads or max(1, torch.get_num_threads() // (len(devices) + 1))
+        self.undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        self._crew = Crew()
+        self.undo.callback(self._dismiss)
+        with ExitStack() as undo:
+            internals.remove_compilation(undo, pl_module)
+            self._crew.start(payload, devices, self.seeds, self.states, threads)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        assert self._crew is not None
+        self._crew.await_start()
+        self._permit(trainer, self._position)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        self._batches = (batch_idx + 1) * self._stride
+        self._permit(trainer, (trainer.current_epoch, self._batches, 0))
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._permit(trainer, (trainer.current_epoch, self._batches, 1))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._crew is not None
+        self._permit(trainer, (trainer.current_epoch, math.inf, 0))
+        try:
+            check_finite(pl_module)
+        except HumbleError as error:
+            raise MemberError(f"Ensemble member 0 failed. {error}") from None
+        self._show(trainer, self._crew.ask("report"))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._crew is not None
+        self._show(trainer, self._crew.ask("finish"))
+        self._keep(trainer, self._crew.replies())
+        self.undo.close()
+
+    def _permit(self, trainer: Trainer, position: Position) -> None:
+        if self._crew:
+            self._position = position
+            self._crew.tell("permit", (position, trainer.should_stop))
+
+    def _keep(self, trainer: Trainer, states: dict[int, dict[str, Any]]) -> None:
+        self.states, self._states_at = _from_all_ranks(trainer, states), self._position
+
+    def _show(self, trainer: Trainer, reports: dict[int, Any]) -> None:
+        reports = _from_all_ranks(trainer, reports)
+        for member, (logs, _) in reports.items():
+            for metrics, step in logs:
+                for logger in trainer.loggers:
+                    logger.log_metrics({f"member_{member}/{k}": v for k, v in metrics.items() if k != "epoch"}, step)
+        shown = trainer.progress_bar_metrics
+        bars = [shown, *(bar for _, bar in reports.values())]
+        means = {f"mean_{name}": statistics.fmean(bar[name] for bar in bars if name in bar) for name in bars[-1]}
+        shown.update(means | {"members": str(self.members)})  # type: ignore[operator]
+
+    def _dismiss(self) -> None:
+        if self._crew:
+            self._crew.stop()
+        self._crew = None
+
+
+def _from_all_ranks(trainer: Trainer, values: Mapping[int, Any]) -> dict[int, Any]:
+    return dict(sorted(ChainMap(*gather(trainer, dict(values))).items()))
+
+
+def _check_members(networks: list[Network]) -> None:
+    learnt = [name for name, weight in networks[0].architecture.live_weights().items() if isinstance(weight, torch.nn.Parameter)]
+    members = [[weights[name] for name in learnt] for weights in (network.weights for network in networks)]
+    for number, weights in enumerate(members):
+        if not all(weight.isfinite().all() for weight in weights):
+            raise HumbleError(f"Ensemble member {number} has weights that are not finite: its training diverged.")
+        for other in range(number):
+            if all(map(torch.equal, weights, members[other])):
+                raise HumbleError(f"Ensemble members {other} and {number} are the same. Train each with its own seed.")

@@ -1,0 +1,96 @@
+"""Follows a validation or test loop batch by batch, for one loader each."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from humble_lightning.digests import row_fingerprints
+from humble_lightning.evaluation.evaluator import PENDING_LIMIT, Evaluator
+from humble_lightning.evaluation.results import Results
+from humble_lightning.evaluation.scorecards import Rows, Scorecard
+from humble_lightning.inference.calibration import inspect_outputs
+from humble_lightning.inference.inputs import Inputs, map_tensors, take_rows, to_device
+from humble_lightning.inference.task import Task
+from humble_lightning.integration.base import adapter_of
+from humble_lightning.integration.randomness import own_randomness
+from humble_lightning.integration.ranks import Shard
+from humble_lightning.integration.spy import StepSpy
+from humble_lightning.labels import target_tensor
+
+
+class Watcher:
+    def __init__(self, trainer: Trainer, loader: Any, task: Task) -> None:
+        self.trainer, self.task, self.shard = trainer, task, Shard(trainer, loader)
+        self.spy = StepSpy(trainer, trainer.lightning_module, adapter_of(trainer), task.paired)
+        self.fingerprints = [torch.empty(0, dtype=torch.int64)]
+
+    def before(self, batch: Any) -> None:
+        # Copied, because a step may change its batch in place.
+        self._batch = map_tensors(Tensor.clone, self.spy.architecture.adapter.split(batch, self.trainer.lightning_module))
+        self.spy.before(self._batch[0])
+
+    def after(self) -> None:
+        inputs, target = self._batch
+        self.spy.after(inputs)
+        if len(positions := self.shard.take(inputs)):
+            self.measure(inputs, target, positions)
+
+    def measure(self, inputs: Inputs, target: Any, positions: Tensor) -> None:
+        raise NotImplementedError
+
+    def all_fingerprints(self) -> Tensor:
+        return torch.cat(self.shard.gather(self.trainer, torch.cat(self.fingerprints)))
+
+
+class FitWatcher(Watcher):
+    """The plain network's calibration, at next to no cost."""
+
+    def __init__(self, trainer: Trainer, loader: Any, task: Task, fingerprint: bool) -> None:
+        super().__init__(trainer, loader, task)
+        self.card, self.fingerprint = Scorecard.of(task, gated=False), fingerprint
+        self._pending: list[tuple[Tensor, Tensor]] = []
+
+    def measure(self, inputs: Inputs, target: Any, positions: Tensor) -> None:
+        outputs, rows = self.spy.outputs(inputs), slice(len(positions))
+        if self.fingerprint:
+            if len(self.fingerprints) == 1:
+                with own_randomness(outputs.device):
+                    inspect_outputs(self.spy.architecture, self.task, take_rows(inputs, slice(16)))
+            self.fingerprints.append(row_fingerprints(inputs)[rows])
+        self._pending.append((outputs[rows], target_tensor(target, outputs)[rows]))
+        if len(self._pending) * outputs.numel() > PENDING_LIMIT:
+            self._flush()
+
+    def scalars(self) -> dict[str, float]:
+        self._flush()
+        card, *others = self.shard.gather(self.trainer, self.card)
+        for other in others:
+            card.merge(other)
+        return {f"val_clean/{name}": estimate.value for name, estimate in card.estimates().items()}
+
+    def _flush(self) -> None:
+        if self._pending:
+            outputs, target = to_device([torch.cat(parts) for parts in zip(*self._pending, strict=True)], "cpu")
+            mixture = self.task.mix(outputs[None], {}, None)
+            nothing, target = torch.zeros(len(outputs), dtype=torch.bool), self.task.targets(target, mixture)
+            self.card.update(self.task.predict(mixture, nothing.float(), nothing), target, nothing)
+            self._pending.clear()
+
+
+class TestWatcher(Watcher):
+    def __init__(self, trainer: Trainer, loader: Any, evaluator: Evaluator) -> None:
+        super().__init__(trainer, loader, evaluator.predictor.task)
+        self.evaluator = evaluator
+
+    def measure(self, inputs: Inputs, target: Any, positions: Tensor) -> None:
+        self.spy.reusable = False
+        self.evaluator.predictor.inputs.observe(inputs)
+        self.fingerprints.append(self.evaluator.update(*take_rows((inputs, target), slice(len(positions))), positions))
+
+    def results(self, unfamiliar: Rows | None, **about: Any) -> Results:
+        tallies = self.shard.gather(self.trainer, self.evaluator.tally())
+        own = self.trainer.global_rank
+        others = [tally for rank, tally in enumerate(tallies) if rank != own] if len(tallies) > 1 else []
+        return self.evaluator.results(others, unfamiliar, **about)

@@ -1,0 +1,45 @@
+"""Saves predictions as CSV."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from humble_lightning.callbacks.predicting import Predicting, joined
+from humble_lightning.errors import HumbleError
+from humble_lightning.files import writable
+from humble_lightning.inference.table import Table
+from humble_lightning.integration import internals
+from humble_lightning.integration.base import HumbleCallback
+
+
+class PredictionWriter(HumbleCallback):
+    """Writes the rows of ``trainer.predict`` in input order. ``paths`` lists what it wrote, one file a loader.
+
+    Args:
+        path: The CSV file. If it exists, a numbered name is used: no earlier result is overwritten.
+    """
+
+    def __init__(self, path: str | Path = "predictions.csv") -> None:
+        super().__init__()
+        self.path = path
+        self.paths: list[Path] = []
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not internals.callbacks(trainer, Predicting):
+            raise HumbleError("PredictionWriter needs an UncertaintyMonitor or a SavedPredictor beside it.")
+        writable(self.path)
+        self._tables: dict[int, Table] = {}
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._tables.setdefault(dataloader_idx, Table()).extend(outputs)
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.paths = []
+        for number, shard in enumerate(internals.callbacks(trainer, Predicting)[0].shards):
+            tables = shard.gather(trainer, self._tables.pop(number, Table()))
+            if trainer.is_global_zero:
+                self.paths.append(writable(self.path))
+                (tables[0] if len(tables) == 1 else joined(tables)).write_csv(self.paths[-1])

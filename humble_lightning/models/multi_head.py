@@ -1,0 +1,74 @@
+"""Several heads on shared features (Lee et al., 2015), whose draws are the heads."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from humble_lightning.errors import check_count
+from humble_lightning.inference.draws import Draws, NetworkDraws, Noise
+from humble_lightning.inference.network import Architecture, Network
+from humble_lightning.models.baseline import BaselineCNN
+
+
+class MultiHeadCNN(BaselineCNN):
+    """Takes ``BaselineCNN``'s arguments too.
+
+    Linear heads on the same features solve one convex problem, and so become one head. Here each head has a hidden
+    layer of its own, its own dropout and its own loss.
+
+    Args:
+        heads: The number of heads.
+        share_hidden: Whether the heads share the hidden layer and are linear, as in the published study.
+    """
+
+    def __init__(self, heads: int = 5, share_hidden: bool = False, **kwargs: Any) -> None:
+        self.heads, self.share_hidden = check_count("heads", heads, 2), share_hidden
+        super().__init__(**kwargs)
+        self.mix = _MeanOfHeads()
+
+    def make_head(self, features: int, hidden: int, dropout: float, classes: int) -> nn.Module:
+        one = super().make_head
+        if not self.share_hidden:
+            return _SideBySide(one(features, hidden, dropout, classes) for _ in range(self.heads))
+        shared = [nn.Linear(features, hidden), nn.ReLU()] if hidden else []
+        last = _SideBySide(nn.Linear(hidden or features, classes) for _ in range(self.heads))
+        return nn.Sequential(*shared, nn.Dropout(dropout), last)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.mix(super().forward(images))
+
+    def training_loss(self, inputs: Tensor, target: Tensor) -> Tensor:
+        return torch.stack([self.loss(logits, target) for logits in super().forward(inputs)]).mean()
+
+    def own_draws(self, network: Network, generator: torch.Generator) -> Draws:
+        return NetworkDraws(network, self.heads, noise=OneHead())
+
+
+class OneHead(Noise):
+    """Lets one head answer in place of their mean."""
+
+    kind = "one_head"
+
+    def applied(self, architecture: Architecture, draw: Tensor, touched: Callable[[], None]) -> AbstractContextManager:
+        def pick(layer: nn.Module, inputs: tuple[Tensor], mean: Tensor) -> Tensor:
+            touched()
+            return inputs[0].index_select(0, draw.reshape(1))[0]
+
+        return architecture.layers()["mix"].register_forward_hook(pick)
+
+    def arguments(self) -> dict[str, Any]:
+        return {}
+
+
+class _SideBySide(nn.ModuleList):
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.stack([head(features) for head in self])
+
+
+class _MeanOfHeads(nn.Module):
+    def forward(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))

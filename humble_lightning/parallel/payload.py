@@ -1,0 +1,97 @@
+"""What a worker needs to repeat the user's fit, written once to a private file that all workers map."""
+
+import pickle
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+
+from humble_lightning.errors import HumbleError
+
+_FAILURES = (TypeError, AttributeError, RuntimeError, ValueError, NotImplementedError, pickle.PicklingError)
+
+
+@dataclass
+class Payload:
+    module: LightningModule
+    datamodule: LightningDataModule | None
+    #: The parent's own, so that no worker can draw another split. ``None`` where they are made anew each epoch.
+    loaders: dict[str, Any] | None
+    callbacks: list[Callback]
+    settings: dict[str, Any]
+    #: ``own`` for the module's ``reset_parameters``, or the name of the layer to reset; empty for the whole module.
+    reset: str
+    #: The number of ranks over which member 0 spreads one batch.
+    ranks: int
+    backends: dict[str, Any]
+
+    def save(self, path: Path) -> None:
+        try:
+            torch.save(self, path, pickle_module=_PICKLE)
+        except _FAILURES as error:
+            raise HumbleError(
+                f"{_culprit(self, '', set()).lstrip('.')} cannot be copied to the ensemble's worker processes ({error}). "
+                "Create it in on_train_start or on first use, or leave it out in __getstate__."
+            ) from error
+
+    @staticmethod
+    def load(path: Path) -> "Payload":
+        return torch.load(path, map_location="cpu", mmap=True, weights_only=False)  # written by our own parent
+
+
+def backend_settings() -> dict[str, Any]:
+    return {
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "benchmark": torch.backends.cudnn.benchmark,
+        "cudnn_deterministic": torch.backends.cudnn.deterministic,
+        "matmul": torch.get_float32_matmul_precision(),
+        "dtype": torch.get_default_dtype(),
+    }
+
+
+def apply_backend_settings(settings: dict[str, Any]) -> None:
+    if settings["deterministic"]:
+        torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
+    torch.backends.cudnn.benchmark = settings["benchmark"]
+    torch.backends.cudnn.deterministic = settings["cudnn_deterministic"]
+    torch.set_float32_matmul_precision(settings["matmul"])
+    torch.set_default_dtype(settings["dtype"])
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return (type(None), ()) if isinstance(value, Trainer) else super().reducer_override(value)
+
+
+_PICKLE = types.SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler)
+
+
+def _culprit(value: Any, path: str, seen: set[int]) -> str:
+    """The path of the innermost attribute that cannot be pickled."""
+    seen.add(id(value))
+    if isinstance(value, list | tuple):
+        parts = {f"[{index}]": part for index, part in enumerate(value)}
+    else:
+        items = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        parts = {"" if name == "_modules" else f".{name}": part for name, part in items.items()}
+    for name, part in parts.items():
+        if id(part) not in seen:
+            try:
+                torch.save(part, _Discard(), pickle_module=_PICKLE)  # type: ignore[arg-type]
+            except _FAILURES:
+                return _culprit(part, path + name, seen)
+    return path
+
+
+class _Discard:
+    def write(self, data: bytes) -> int:
+        return len(data)
+
+    def flush(self) -> None:
+        pass
