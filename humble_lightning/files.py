@@ -19,13 +19,14 @@ def existing(path: str | Path, what: str) -> Path:
     return path
 
 
-def unused(path: Path) -> Path:
-    """``path``, or the first of ``name_1``, ``name_2``, ... that is free."""
+def unused(path: Path, *endings: str) -> Path:
+    """``path``, or the first of ``name_1``, ``name_2``, ... that is free, under any further ``endings`` too."""
     numbered = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(1))
-    return next(candidate for candidate in itertools.chain([path], numbered) if not candidate.exists())
+    candidates = itertools.chain([path], numbered)
+    return next(each for each in candidates if not any(p.exists() for p in (each, *map(each.with_suffix, endings))))
 
 
-def writable(path: str | Path) -> Path:
+def writable(path: str | Path, *endings: str) -> Path:
     """An unused name for ``path``, in a folder that takes new files. For finding out before the work is done."""
     path = Path(path).expanduser()
     try:
@@ -33,7 +34,7 @@ def writable(path: str | Path) -> Path:
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         raise HumbleError(f"Cannot write {path}: {error.strerror}.") from error
-    return unused(path)
+    return unused(path, *endings)
 
 
 @contextmanager
@@ -73,3 +74,25 @@ def check_version(what: str, found: Any, newest: int) -> None:
         raise HumbleError(
             f"{what} has format version {found}, and this release reads up to {newest}. Upgrade humble-lightning."
         )
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        """Plain YAML keeps the last of two equal keys, and would lose a setting silently."""
+
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            names = [key.value for key, _ in node.value]
+            for key, _ in node.value:
+                if names.count(key.value) > 1:
+                    raise HumbleError(f"{path} sets {key.value} twice, first on line {key.start_mark.line + 1}.")
+            return super().construct_mapping(node, deep)
+
+    try:
+        content = yaml.load(path.read_bytes(), Loader)
+    except yaml.YAMLError as error:
+        raise HumbleError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict | None):
+        raise HumbleError(f"{path} must hold settings as `name: value` lines.")
+    return content or {}

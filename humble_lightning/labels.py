@@ -45,5 +45,5 @@ def class_indices(target: Any, scores: Tensor) -> Tensor:
 @torch.no_grad()
 def check_probabilities(probs: Tensor, context: str) -> None:
     """Rows with NaN pass: they are counted elsewhere. The slack admits half precision."""
-    if ((probs < 0).any() or ((probs.sum(-1) - 1).abs().nan_to_num(nan=0) > 0.02).any()):
+    if (probs < 0).any() or ((probs.sum(-1) - 1).abs().nan_to_num(nan=0) > 0.02).any():
         raise HumbleError(f"{context} the values are not probabilities: a row is negative or does not sum to 1.")

@@ -59,7 +59,9 @@ class AdaptivePGD(PGD):
         return best
 
 
-def _evade(predictor: Predictor, target: Tensor, goal: Tensor | None, mixture: Mixture) -> tuple[Tensor, Tensor, Tensor]:
+def _evade(
+    predictor: Predictor, target: Tensor, goal: Tensor | None, mixture: Mixture
+) -> tuple[Tensor, Tensor, Tensor]:
     task = predictor.task
     wrong, score = task.wrong(mixture, target), predictor.differentiable_score(mixture)
     merit = torch.where(wrong, -score, task.attack_loss(mixture, target))

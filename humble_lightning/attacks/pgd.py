@@ -114,7 +114,9 @@ class PGD:
 
     def _attack(self, predictor: Predictor, inputs: Inputs, target: Tensor) -> Tensor:
         space = self.space(inputs)
-        return self._climb(predictor, space, self._starts(space), functools.partial(self._untargeted, predictor, target))
+        return self._climb(
+            predictor, space, self._starts(space), functools.partial(self._untargeted, predictor, target)
+        )
 
     def _untargeted(self, predictor: Predictor, target: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor, Tensor]:
         target = predictor.task.targets(target, mixture)

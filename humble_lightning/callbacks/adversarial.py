@@ -65,7 +65,9 @@ class AdversarialTraining(Method):
                 outputs = self._architecture.call({}, space.inputs(values.requires_grad_()))
                 mixture = self._task.mix(outputs[None], {}, None)
                 loss = self._task.attack_loss(mixture, self._task.targets(take_rows(target, rows), mixture))
-                values = self.attack.step(space, values.detach(), torch.autograd.grad(loss.sum(), values)[0].nan_to_num())
+                values = self.attack.step(
+                    space, values.detach(), torch.autograd.grad(loss.sum(), values)[0].nan_to_num()
+                )
         tensor = named_tensors(inputs)[space.key]
         if not any(tensor is part for part in named_tensors(batch).values()):
             raise HumbleError("Adversarial training needs an adapter whose inputs are the batch's own tensors.")

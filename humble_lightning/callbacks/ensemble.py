@@ -96,7 +96,9 @@ class DeepEnsemble(Method):
         self._position: Position = state["position"] if state else START
         self._states_at: Position = state["members_at"] if state else START
         if state and self.checkpoints is None and len(self.seeds) != self.members:
-            raise HumbleError(f"The checkpoint has {len(self.seeds)} members. Set DeepEnsemble(members={len(self.seeds)}).")
+            raise HumbleError(
+                f"The checkpoint has {len(self.seeds)} members. Set DeepEnsemble(members={len(self.seeds)})."
+            )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -118,7 +120,9 @@ class DeepEnsemble(Method):
             )
         seed = trainer.strategy.broadcast(torch.initial_seed() if self.seed is None else self.seed)
         self.seeds = self.seeds or member_seeds(seed, self.members)
-        devices = hosted(self.members, trainer.global_rank, trainer.world_size, trainer.strategy.root_device, self.devices)
+        devices = hosted(
+            self.members, trainer.global_rank, trainer.world_size, trainer.strategy.root_device, self.devices
+        )
         methods = [method for method in methods_of(trainer) if method.trains and method is not self]
         payload = plan_fit(trainer, pl_module, [*methods, *self.callbacks], self.reinit)
         self._stride = payload.ranks if pl_module.automatic_optimization else 1
@@ -192,7 +196,11 @@ def _from_all_ranks(trainer: Trainer, values: Mapping[int, Any]) -> dict[int, An
 
 
 def _check_members(networks: list[Network]) -> None:
-    learnt = [name for name, weight in networks[0].architecture.live_weights().items() if isinstance(weight, torch.nn.Parameter)]
+    learnt = [
+        name
+        for name, weight in networks[0].architecture.live_weights().items()
+        if isinstance(weight, torch.nn.Parameter)
+    ]
     members = [[weights[name] for name in learnt] for weights in (network.weights for network in networks)]
     for number, weights in enumerate(members):
         if not all(weight.isfinite().all() for weight in weights):

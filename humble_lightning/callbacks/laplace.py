@@ -135,7 +135,9 @@ class _Head:
 class _LogitHead(_Head):
     def gives_prediction(self, inputs: Inputs) -> bool:
         _, logits, outputs = self.run(inputs)
-        return logits.ndim == 2 and nearly_equal(_log_probs(logits[None]).exp(), self.task.draw_log_probs(outputs[None]).exp())
+        return logits.ndim == 2 and nearly_equal(
+            _log_probs(logits[None]).exp(), self.task.draw_log_probs(outputs[None]).exp()
+        )
 
     @torch.no_grad()
     def factors(self, batches: Iterable[tuple[Inputs, Any]]) -> tuple[Tensor, Tensor]:
@@ -197,7 +199,9 @@ class _MeanHead(_Head):
         """Of the means in the layer's outputs: ``(targets, rows, outputs)``."""
         with differentiating():
             means = self.task.gaussians(outputs[None])[0][0].sum(0)
-            gradients = (torch.autograd.grad(m, layer_outputs, retain_graph=True, materialize_grads=True) for m in means)
+            gradients = (
+                torch.autograd.grad(m, layer_outputs, retain_graph=True, materialize_grads=True) for m in means
+            )
             return torch.stack([gradient for (gradient,) in gradients])
 
 

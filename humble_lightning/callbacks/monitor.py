@@ -1,11 +1,10 @@
 """The callback that builds the Predictor, evaluates it and saves it."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
@@ -14,8 +13,8 @@ from humble_lightning.callbacks.building import Built, build_predictor
 from humble_lightning.callbacks.method import check_methods_present, methods_of
 from humble_lightning.callbacks.predicting import Predicting
 from humble_lightning.callbacks.watching import FitWatcher, TestWatcher, Watcher
-from humble_lightning.digests import digest, row_fingerprints
-from humble_lightning.errors import HumbleError, check_choice
+from humble_lightning.digests import digest
+from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation import Evaluator, Results, Shift
 from humble_lightning.evaluation.evaluator import unfamiliar_rows
 from humble_lightning.evaluation.scorecards import Rows
@@ -24,14 +23,12 @@ from humble_lightning.inference.adapter import Adapter, as_adapter
 from humble_lightning.inference.boundary import BoundaryDistance
 from humble_lightning.inference.calibration import Gate
 from humble_lightning.inference.conformal import Conformal
-from humble_lightning.inference.inputs import row_count
 from humble_lightning.inference.predictor import Predictor, Score, check_score, make_task
 from humble_lightning.inference.variational import variational_layers
 from humble_lightning.integration.base import output_of, task_of
-from humble_lightning.integration.leaks import TRAINING_SAMPLE, FitRecord, judge_overlap, shared_rows
+from humble_lightning.integration.leaks import FitRecord, judge_overlap, shared_rows
 from humble_lightning.integration.loaders import each_loader
 from humble_lightning.integration.randomness import own_randomness
-from humble_lightning.integration.ranks import gather
 from humble_lightning.integration.sources import Sources
 from humble_lightning.report import dashboard
 
@@ -90,7 +87,9 @@ class UncertaintyMonitor(Predicting):
         self.score = BoundaryDistance() if score == BoundaryDistance.name else score
         self.conformal = conformal if conformal is None or isinstance(conformal, Conformal) else Conformal(conformal)
         self.attacks = [attacks] if isinstance(attacks, PGD) else list(attacks)
-        self.shifts = [Shift(s) if isinstance(s, str) else s for s in ([shifts] if isinstance(shifts, str | Shift) else shifts)]
+        self.shifts = [
+            Shift(s) if isinstance(s, str) else s for s in ([shifts] if isinstance(shifts, str | Shift) else shifts)
+        ]
         self.calibration, self.training, self.ood, self.trust_split = calibration, training, ood, trust_split
         self.names, self.name, self.output_dir, self.report = names, name, output_dir, report
         make_task(output or "logits", temperature)
@@ -179,7 +178,13 @@ class UncertaintyMonitor(Predicting):
         self._watchers[dataloader_idx].before(batch)
 
     def on_test_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         self._watchers[dataloader_idx].after()
 
@@ -254,7 +259,9 @@ class UncertaintyMonitor(Predicting):
         shared = shared_rows(rows, self._built.rows)
         if stage == "val":
             return ["The gate was fitted on these validation rows, so its figures here are no test."] * (shared > 0)
-        notes = judge_overlap(max(shared, shared_rows(self._built.rows, rows) * (shared > 0)), "test", "calibration", self.trust_split)
+        notes = judge_overlap(
+            max(shared, shared_rows(self._built.rows, rows) * (shared > 0)), "test", "calibration", self.trust_split
+        )
         return notes + self._record.check(rows, "test", self.trust_split)
 
     def _publish(self, trainer: Trainer, folder: Path, stage: str, step: int, scalars: dict[str, float]) -> None:

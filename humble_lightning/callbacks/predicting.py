@@ -90,7 +90,12 @@ def _names(batch: Any, rows: int, loader: Any, batch_idx: int) -> list[str] | No
             return list(part)
     dataset, indices = base_dataset(loader, internals.dataset_indices(loader, batch_idx) or ())
     samples = getattr(dataset, "samples", None)  # as in torchvision's folders
-    if indices and isinstance(samples, list) and isinstance(samples[0], tuple) and isinstance(samples[0][0], str | Path):
+    if (
+        indices
+        and isinstance(samples, list)
+        and isinstance(samples[0], tuple)
+        and isinstance(samples[0][0], str | Path)
+    ):
         return [str(samples[index][0]) for index in indices]
     return None
 

@@ -28,7 +28,9 @@ class Watcher:
 
     def before(self, batch: Any) -> None:
         # Copied, because a step may change its batch in place.
-        self._batch = map_tensors(Tensor.clone, self.spy.architecture.adapter.split(batch, self.trainer.lightning_module))
+        self._batch = map_tensors(
+            Tensor.clone, self.spy.architecture.adapter.split(batch, self.trainer.lightning_module)
+        )
         self.spy.before(self._batch[0])
 
     def after(self) -> None:

@@ -32,7 +32,13 @@ class PredictionWriter(HumbleCallback):
         self._tables: dict[int, Table] = {}
 
     def on_predict_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         self._tables.setdefault(dataloader_idx, Table()).extend(outputs)
 

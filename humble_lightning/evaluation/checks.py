@@ -44,7 +44,9 @@ def _attacks(results: Results, flat_gradients: list[bool]) -> Iterator[tuple[str
             yield "deferral", f"{message}: the model grows more sure of itself when it is attacked."
         for direct, condition in (results.under("pgd") | results.under("adaptive")).items():
             if all(condition["settings"][key] == transfer["settings"][key] for key in ("epsilon", "norm")):
-                pairs = list(zip(results.rows[name]["wrong"].tolist(), results.rows[direct]["wrong"].tolist(), strict=False))
+                pairs = list(
+                    zip(results.rows[name]["wrong"].tolist(), results.rows[direct]["wrong"].tolist(), strict=False)
+                )
                 lead, differing = sum(a - b for a, b in pairs), sum(a != b for a, b in pairs)
                 if lead > 2 * differing**0.5:
                     yield "masked", masked.format(f"{name} causes more errors than {direct}, which sees the weights")

@@ -36,7 +36,9 @@ def conditions_for(predictor: Predictor, attacks: Sequence[PGD] = (), shifts: Se
             conditions[name] = Condition(name, variant.condition, variant.settings(), alter, variant.rows)
     for shift in shifts:
         for severity in shift.severities:
-            name = shift.name if severity == shift.severities[len(shift.severities) // 2] else f"{shift.name}_{severity}"
+            name = (
+                shift.name if severity == shift.severities[len(shift.severities) // 2] else f"{shift.name}_{severity}"
+            )
             settings = {"shift": shift.name, "severity": severity}
             conditions[name] = Condition(name, "shift", settings, functools.partial(_shifted, shift, severity))
     return list(conditions.values())

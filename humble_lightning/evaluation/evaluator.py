@@ -128,7 +128,9 @@ def unfamiliar_rows(predictor: Predictor, batches: Iterable[Inputs]) -> Rows:
     parts = []
     for inputs in batches:
         answer = predictor.decide(predictor.observe(inputs))
-        split = {name: getattr(answer, name).reshape(len(answer.score), -1).sum(1) for name in ("aleatoric", "epistemic")}
+        split = {
+            name: getattr(answer, name).reshape(len(answer.score), -1).sum(1) for name in ("aleatoric", "epistemic")
+        }
         rows = split | {"score": answer.score, "deferred": answer.deferred, "fingerprint": row_fingerprints(inputs)}
         parts.append(to_device(rows, "cpu"))
     if not parts:

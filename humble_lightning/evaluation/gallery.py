@@ -10,7 +10,7 @@ from humble_lightning.evaluation.scorecards import Rows, Scorecard
 from humble_lightning.inference.inputs import Inputs, first_tensor
 from humble_lightning.inference.task import Prediction
 
-SIZE = 16
+SIZE = 15
 SIDE = 96
 
 
@@ -50,6 +50,8 @@ def _trim(shelf: list[tuple[float, int, Tensor]]) -> None:
 def _thumbnail(image: Tensor) -> Tensor:
     image = image.detach().float().nan_to_num()
     if (side := max(image.shape[1:])) > SIDE:
-        image = F.adaptive_avg_pool2d(image, (max(1, image.shape[1] * SIDE // side), max(1, image.shape[2] * SIDE // side)))
+        image = F.adaptive_avg_pool2d(
+            image, (max(1, image.shape[1] * SIDE // side), max(1, image.shape[2] * SIDE // side))
+        )
     low, high = min(0.0, float(image.min())), max(1.0, float(image.max()))  # the loader may have normalised it
     return ((image - low) / (high - low)).cpu()

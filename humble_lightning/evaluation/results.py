@@ -65,7 +65,9 @@ class Results:
     def load(cls, path: str | Path) -> "Results":
         """From a results file, or a folder with exactly one below it."""
         path = existing(path, "run")
-        found = [path] if path.is_file() else [path / SUMMARY] if (path / SUMMARY).exists() else sorted(path.rglob(SUMMARY))
+        found = (
+            [path] if path.is_file() else [path / SUMMARY] if (path / SUMMARY).exists() else sorted(path.rglob(SUMMARY))
+        )
         if len(found) != 1:
             advice = f"Name one of: {', '.join(str(file.parent) for file in found)}" if found else "Test the run first"
             raise HumbleError(f"{path} holds {len(found)} results. {advice}.")

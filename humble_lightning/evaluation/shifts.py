@@ -58,7 +58,9 @@ class Shift:
 
         if self.name == "noise":
             # Seeded by each image, so that its noise does not depend on its batch.
-            generators = (torch.Generator().manual_seed(seed ^ seed >> 32) for seed in row_fingerprints(images).tolist())
+            generators = (
+                torch.Generator().manual_seed(seed ^ seed >> 32) for seed in row_fingerprints(images).tolist()
+            )
             noise = torch.stack([torch.randn(images.shape[1:], generator=generator) for generator in generators])
             return images + strength * noise.to(images)
         if self.name == "blur":

@@ -38,7 +38,9 @@ class BoundaryDistance(Score):
             raise HumbleError("Boundary distance needs gradients, which ONNX cannot take. Export another score.")
         inputs, log_probs = to_device(inputs, predictor.device), mixture["log_probs"].detach()
         label = log_probs.argmax(1)
-        distance = by_rows(predictor, inputs, lambda rows: self._distance(predictor, take_rows(inputs, rows), label[rows]))
+        distance = by_rows(
+            predictor, inputs, lambda rows: self._distance(predictor, take_rows(inputs, rows), label[rows])
+        )
         return -distance.to(log_probs).masked_fill(log_probs.isnan().any(1), torch.nan)
 
     def _distance(self, predictor: Predictor, inputs: Inputs, label: Tensor) -> Tensor:

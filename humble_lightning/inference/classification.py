@@ -11,7 +11,7 @@ from humble_lightning.errors import HumbleError
 from humble_lightning.inference.conformal import Conformal, conformal_quantile, nonconformity, too_few_rows
 from humble_lightning.inference.task import Mixture, Task, at_least_float32
 from humble_lightning.inference.temperature import fit_temperature
-from humble_lightning.labels import class_indices, check_probabilities
+from humble_lightning.labels import check_probabilities, class_indices
 
 # Stands for a logit of minus infinity, whose product with a probability of 0 would be NaN.
 LOWEST_LOGIT = -1e30
@@ -149,7 +149,9 @@ class Classification(Task):
         assert self.conformal is not None
         log_probs, coverage = self.log_probs(mixture), self.conformal.coverage
         scores = nonconformity(log_probs, self.conformal.method).gather(1, target[:, None])[:, 0]
-        groups = [scores[target == label] for label in range(log_probs.shape[1])] if self.conformal.per_class else [scores]
+        groups = (
+            [scores[target == label] for label in range(log_probs.shape[1])] if self.conformal.per_class else [scores]
+        )
         self.set_thresholds = log_probs.new_tensor([conformal_quantile(group, coverage) for group in groups])
         if not (short := int(self.set_thresholds.isinf().sum())):
             return []

@@ -135,7 +135,13 @@ class NetworkDraws(Draws):
 
     def arguments(self) -> dict[str, Any]:
         overrides = self._overrides.as_dict()
-        return {"network": self.base, "count": self.count, "overrides": overrides, "noise": self.noise, "plan": self.plan}
+        return {
+            "network": self.base,
+            "count": self.count,
+            "overrides": overrides,
+            "noise": self.noise,
+            "plan": self.plan,
+        }
 
     def _indices(self) -> Tensor:
         return torch.arange(self.count, device=self.base.reference.device)

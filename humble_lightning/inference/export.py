@@ -1,11 +1,11 @@
 """A whole Predictor, gate included, as ONNX."""
 
+import json
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-import json
 
 import torch
 from torch import Tensor, nn

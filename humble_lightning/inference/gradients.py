@@ -59,7 +59,9 @@ class Perturbed:
 
     def inputs(self, values: Tensor) -> Inputs:
         """The network's inputs with ``values`` in place of the clean ones."""
-        moved = (self._original + (values - self.clean) / self._std if self._scaled else values).to(self._original.dtype)
+        moved = (self._original + (values - self.clean) / self._std if self._scaled else values).to(
+            self._original.dtype
+        )
         return map_tensors(lambda tensor: moved if tensor is self._original else tensor, self._inputs)
 
     def clip(self, values: Tensor) -> Tensor:

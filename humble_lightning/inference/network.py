@@ -147,7 +147,9 @@ class Network(nn.Module, Stored):
             weights[name] = own[name] if torch.equal(tensor, own[name]) else tensor
         known = {plain_name(name) for name in self.architecture.module.state_dict()}
         foreign = {name: tensor for name, tensor in state.items() if name not in known}
-        return Network(self.architecture, {name: weights[name] for name in own if name in weights} | foreign, self.spare)
+        return Network(
+            self.architecture, {name: weights[name] for name in own if name in weights} | foreign, self.spare
+        )
 
     @property
     def weights(self) -> dict[str, Tensor]:

@@ -32,7 +32,10 @@ class Table:
 
     def write_csv(self, path: Path) -> None:
         # The byte-order mark makes spreadsheets read accents as UTF-8.
-        with atomic(path) as scratch, scratch.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
+        with (
+            atomic(path) as scratch,
+            scratch.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file,
+        ):
             writer = csv.writer(file)
             writer.writerow(map(_cell, self.columns))
             writer.writerows(map(_cell, row.values()) for row in self.rows())
@@ -42,7 +45,9 @@ def _compact(values: Any) -> MutableSequence[Any]:
     if not isinstance(values, Tensor):
         return list(values)
     listed = values.tolist()
-    return listed if listed and isinstance(listed[0], bool) else array("d" if values.is_floating_point() else "q", listed)
+    return (
+        listed if listed and isinstance(listed[0], bool) else array("d" if values.is_floating_point() else "q", listed)
+    )
 
 
 def _cell(value: Any) -> Any:

@@ -83,7 +83,11 @@ class HumbleCallback(Callback):
         if (state := self.save_state(trainer, weights_only)) is None:
             return
         # After an exception the other ranks may be gone, and waiting for them would hang.
-        if self.trains and trainer.state.fn == "fit" and not (weights_only or trainer.interrupted or trainer.state.finished):
+        if (
+            self.trains
+            and trainer.state.fn == "fit"
+            and not (weights_only or trainer.interrupted or trainer.state.finished)
+        ):
             state = state | {"random": gather(trainer, random_state(*_generators(trainer)))}
         checkpoint.setdefault("callbacks", {})[self.state_key] = state | {"version": STATE_VERSION}
 

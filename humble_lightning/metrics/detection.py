@@ -20,7 +20,9 @@ def auroc(score: Tensor, flagged: Tensor) -> Estimate:
         return Estimate()
     _, rows, hits = tied_groups(score, flagged)
     others = (rows - hits).double()
-    return rate_estimate(float((hits * (others.cumsum(0) - others / 2)).sum()) / positives / negatives * smaller, smaller)
+    return rate_estimate(
+        float((hits * (others.cumsum(0) - others / 2)).sum()) / positives / negatives * smaller, smaller
+    )
 
 
 def false_positive_rate(score: Tensor, unfamiliar: Tensor, kept: float = 0.95) -> Estimate:
@@ -38,7 +40,9 @@ def false_positive_rate(score: Tensor, unfamiliar: Tensor, kept: float = 0.95) -
 
     # The threshold is itself estimated, so each end uses the same end of its interval.
     lowest, highest = binom.ppf([TAIL, 1 - TAIL], len(familiar), kept)
-    return Estimate(passing(math.ceil(kept * len(familiar) - 1e-9)).value, passing(lowest).low, passing(highest + 1).high)
+    return Estimate(
+        passing(math.ceil(kept * len(familiar) - 1e-9)).value, passing(lowest).low, passing(highest + 1).high
+    )
 
 
 class _Detection(Ranking):

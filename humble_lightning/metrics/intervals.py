@@ -36,7 +36,11 @@ def mean_estimate(rows: float, total: float, squares: float, lowest: float, high
     mean = total / rows
     if rows < 2 or not math.isfinite(squares):
         return Estimate(mean)
-    spread, excess, reach = max(0.0, squares - total * mean) * rows / (rows - 1), total - rows * lowest, highest - lowest
+    spread, excess, reach = (
+        max(0.0, squares - total * mean) * rows / (rows - 1),
+        total - rows * lowest,
+        highest - lowest,
+    )
 
     def quantile(centre: float, variance: float, level: float) -> float:
         if centre <= 0 or variance <= 0:

@@ -48,7 +48,9 @@ class BaselineCNN(Learner):
         stages = [check_count("widths", stage) for stage in widths or [0]]
         self.backbone, features = BACKBONES[check_choice("backbone", backbone, BACKBONES)](in_channels, stages, size)
         check_fraction("dropout", dropout, ends=True)
-        self.head = self.make_head(features, check_count("hidden", hidden, 0), dropout, check_count("num_classes", num_classes, 2))
+        self.head = self.make_head(
+            features, check_count("hidden", hidden, 0), dropout, check_count("num_classes", num_classes, 2)
+        )
 
     def make_head(self, features: int, hidden: int, dropout: float, classes: int) -> nn.Module:
         layers = [nn.Linear(features, hidden), nn.ReLU()] if hidden else []

@@ -44,7 +44,9 @@ class Learner(LightningModule):
         return loss
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self.log("val/loss", self.loss(self(batch[0]), batch[1]), prog_bar=True, sync_dist=True, batch_size=len(batch[0]))
+        self.log(
+            "val/loss", self.loss(self(batch[0]), batch[1]), prog_bar=True, sync_dist=True, batch_size=len(batch[0])
+        )
 
     def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         self.log("test/loss", self.loss(self(batch[0]), batch[1]), sync_dist=True, batch_size=len(batch[0]))

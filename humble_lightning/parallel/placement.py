@@ -21,7 +21,9 @@ def hosted(
 def granted_devices(devices: Sequence[int | str]) -> list[torch.device]:
     """A whole number is a CUDA index."""
     try:
-        granted = [torch.device("cuda", device) if isinstance(device, int) else torch.device(device) for device in devices]
+        granted = [
+            torch.device("cuda", device) if isinstance(device, int) else torch.device(device) for device in devices
+        ]
     except (RuntimeError, TypeError) as error:
         raise HumbleError(f"devices must list GPU indices or device names, such as [0, 1], not {devices!r}.") from error
     for device in granted:

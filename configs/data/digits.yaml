@@ -1,0 +1,5 @@
+# scikit-learn's handwritten digits. No download.
+data:
+  class_path: humble_lightning.Digits
+  init_args: {validation: 0.05, calibration: 0.15, test: 0.3}
+trainer: {max_epochs: 15}

@@ -1,0 +1,4 @@
+# Your own .npz with MedMNIST's keys. Add --data.path FILE.
+data:
+  class_path: humble_lightning.NPZ
+trainer: {max_epochs: 20}

@@ -1,0 +1,3 @@
+# A plain network, gated on its confidence.
+model:
+  class_path: humble_lightning.BaselineCNN

@@ -1,0 +1,2 @@
+monitor:
+  score: boundary_distance

@@ -1,0 +1,4 @@
+trainer:
+  callbacks+:
+    - class_path: humble_lightning.DeepEnsemble
+      init_args: {members: 5}

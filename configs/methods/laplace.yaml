@@ -1,0 +1,4 @@
+trainer:
+  callbacks+:
+    - class_path: humble_lightning.Laplace
+      init_args: {samples: 100}

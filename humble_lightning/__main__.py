@@ -1,0 +1,3 @@
+from humble_lightning.cli import main
+
+main()

@@ -1,0 +1,22 @@
+"""``humble export``."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jsonargparse import ArgumentParser
+from torch import nn
+
+from humble_lightning.files import writable
+from humble_lightning.inference import export_onnx, load_predictor
+
+
+def main(command: str, arguments: Sequence[str]) -> None:
+    parser = ArgumentParser(prog="humble export", description="Write a predictor, gate included, as checked ONNX.")
+    parser.add_argument("predictor", help="The predictor.pt that testing saved.")
+    parser.add_argument("--output", help="Beside the predictor by default. Numbered if it exists.")
+    parser.add_subclass_arguments(nn.Module, "model", required=False, help="Your own module, if it was made from one.")
+    options = parser.instantiate_classes(parser.parse_args(list(arguments)))
+    predictor = load_predictor(options.predictor, options.get("model"))
+    path = writable(options.output or Path(options.predictor).with_suffix(".onnx"))
+    names = export_onnx(predictor, path)
+    print(f"Wrote {path}, which gives the predictor's answers in onnxruntime. Its outputs are {', '.join(names)}.")

@@ -1,0 +1,1 @@
+"""Tables, figures, the dashboard and comparisons, all made from ``Results``."""
