@@ -25,6 +25,7 @@ from humble_lightning.inference.calibration import Gate
 from humble_lightning.inference.conformal import Conformal
 from humble_lightning.inference.predictor import Predictor, Score, check_score, make_task
 from humble_lightning.inference.variational import variational_layers
+from humble_lightning.integration import internals
 from humble_lightning.integration.base import output_of, task_of
 from humble_lightning.integration.leaks import FitRecord, judge_overlap, shared_rows
 from humble_lightning.integration.loaders import each_loader
@@ -239,6 +240,7 @@ class UncertaintyMonitor(Predicting):
 
     def _finish(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         step = trainer.global_step if self._step is None else self._step
+        internals.log_at(self.undo, trainer, step)
         self.results, scalars = [], {}
         for number, watcher in enumerate(self._watchers):
             name = (self.name or _describe(trainer, module)) + f", loader {number}" * (len(self._watchers) > 1)
@@ -248,10 +250,10 @@ class UncertaintyMonitor(Predicting):
             self.results.append(results)
             scalars |= self._numbered(results.scalars(stage), number)
         self._watchers = []
-        module.log_dict(scalars, logger=False, sync_dist=True, add_dataloader_idx=False)
+        module.log_dict(scalars, sync_dist=True, add_dataloader_idx=False)
         self.folder = trainer.strategy.broadcast(writable(self._wanted))
         if trainer.is_global_zero:
-            self._publish(trainer, self.folder, stage, step, scalars)
+            self._publish(trainer, self.folder, stage, step)
 
     def _check_rows(self, watcher: Watcher, stage: str) -> list[str]:
         assert self._built is not None
@@ -264,10 +266,8 @@ class UncertaintyMonitor(Predicting):
         )
         return notes + self._record.check(rows, "test", self.trust_split)
 
-    def _publish(self, trainer: Trainer, folder: Path, stage: str, step: int, scalars: dict[str, float]) -> None:
+    def _publish(self, trainer: Trainer, folder: Path, stage: str, step: int) -> None:
         self.predictor.save(folder / "predictor.pt")
-        for logger in trainer.loggers:
-            logger.log_metrics({key: value for key, value in scalars.items() if value == value}, step)
         for number, results in enumerate(self.results):
             results.save(folder / f"loader_{number}" if len(self.results) > 1 else folder)
             for check in results.summary["checks"]:

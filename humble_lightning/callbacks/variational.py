@@ -31,7 +31,7 @@ class Variational(Method):
     Args:
         layers: Names or patterns of layers or their containers. All by default.
         samples: The number of weight samples.
-        prior_std: Of the zero-mean Gaussian prior on each weight.
+        prior_std: Of the zero-mean Gaussian prior on each weight. By default ``2 / sqrt(fan-in)``, and at least 0.1.
         initial_std: Of each weight, when training starts.
         kl_weight: The factor on the KL divergence for each training row. Below 1 the posterior is narrower.
         rows: The number of training rows, where the loader cannot tell.
@@ -44,7 +44,7 @@ class Variational(Method):
         self,
         layers: list[str] | None = None,
         samples: int = DEFAULT_SAMPLES,
-        prior_std: float = 0.1,
+        prior_std: float | None = None,
         initial_std: float = INITIAL_STD,
         kl_weight: float = 1.0,
         rows: int | None = None,
@@ -52,7 +52,7 @@ class Variational(Method):
     ) -> None:
         super().__init__()
         self.layers, self.samples, self.add_kl = layers, check_count("samples", samples, 2), add_kl
-        self.prior_std = check_positive("prior_std", prior_std)
+        self.prior_std = prior_std if prior_std is None else check_positive("prior_std", prior_std)
         self.initial_std = check_positive("initial_std", initial_std)
         self.kl_weight = check_positive("kl_weight", kl_weight)
         self.rows = rows if rows is None else check_count("rows", rows)

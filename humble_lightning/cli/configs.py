@@ -16,6 +16,7 @@ from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation import Shift
 from humble_lightning.files import check_version, read_tensors, read_yaml, unused
 from humble_lightning.inference import Score
+from humble_lightning.integration.base import HumbleCallback
 
 PACKAGE = Path(__file__).parent.parent
 # A wheel has them inside the package, and a checkout beside it.
@@ -65,19 +66,24 @@ def as_config(settings: dict[str, Any]) -> list[str]:
     return ["--config", json.dumps(settings, default=str, ensure_ascii=False)]
 
 
-class KeepConfig(Callback):
-    """Writes a run's config beside its logs, and into its checkpoints."""
+class KeepConfig(HumbleCallback):
+    """Writes a run's config beside its logs, and into its checkpoints, which it makes resume exactly."""
+
+    trains = True
 
     def __init__(self, text: str, config: dict[str, Any]) -> None:
+        super().__init__()
         self.text, self.config = text, config
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         folder = trainer.log_dir
         if trainer.is_global_zero and trainer.loggers and folder and "://" not in folder:
             Path(folder).mkdir(parents=True, exist_ok=True)
             unused(Path(folder) / "config.yaml").write_text(self.text, encoding="utf-8")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(trainer, pl_module, checkpoint)
         checkpoint[CHECKPOINT_KEY] = {"version": VERSION, "config": json.dumps(portable(self.config))}
 
 

@@ -49,10 +49,12 @@ def read_study(name: str, overrides: Sequence[str], seed: int | None = None) -> 
     for run in runs:
         # By name, so that adding a run changes no other's.
         own = {"seed_everything": zlib.crc32(f"{seed} {run['name']}".encode()), "trainer": {"devices": 1}}
+        source = next((other for other in runs if other["name"] == run.get("fit_of")), {})
         arguments = {
             command: [
                 *as_config(own),
                 *_layer(common, command, path.parent),
+                *_layer(source | {"test": None}, command, path.parent),
                 *_layer(run, command, path.parent),
                 *overrides,
             ]

@@ -131,6 +131,10 @@ class Run(LightningCLI):
             elif self.settings.model.class_path.startswith("humble_"):
                 raise HumbleError(f"{predictor} was made from your own {self.saved['module']}. Name it with --model.")
         self._keep_last_of_each_callback()
+        monitor, before = self.settings.monitor, self.stored.get("monitor", {})
+        for old, new in (("deferral", "max_risk"), ("max_risk", "deferral")):
+            if monitor[new] is not None and monitor[old] == before.get(old):
+                monitor[old] = None  # the command line's aim replaces the checkpoint's
 
     def _parse_ckpt_path(self) -> None:
         """Lightning's lets a checkpoint's hyperparameters beat the command line."""

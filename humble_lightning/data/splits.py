@@ -147,7 +147,7 @@ class Splits(LightningDataModule):
 
     def _loader(self, split: str, batch_size: int, **options: Any) -> DataLoader:
         dataset = self.dataset(self.rows[split], split)
-        return DataLoader(dataset, batch_size, collate_fn=as_is, num_workers=self.workers, **options)
+        return DataLoader(dataset, batch_size=batch_size, collate_fn=as_is, num_workers=self.workers, **options)
 
 
 class Batches(Dataset):

@@ -44,7 +44,7 @@ def unlabelled(
     else:
         dataset = _Arrays(path, input_format) if path.suffix.lower() == ".npz" else _Files(path, input_format)
     dataset.strict = strict
-    return DataLoader(dataset, min(4096, max(8, BATCH_NUMBERS // dataset.width)), collate_fn=as_is)
+    return DataLoader(dataset, batch_size=min(4096, max(8, BATCH_NUMBERS // dataset.width)), collate_fn=as_is)
 
 
 class _Inputs(Batches):

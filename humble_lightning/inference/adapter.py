@@ -41,7 +41,8 @@ class Adapter:
     def split(self, batch: Any, module: nn.Module) -> tuple[Inputs, Tensor | None]:
         """The target is ``None`` where the batch has none, as in prediction."""
         if isinstance(batch, Tensor):
-            return (self.inputs(batch) if callable(self.inputs) else batch), None
+            inputs = self.inputs(batch) if callable(self.inputs) else batch
+            return inputs, self.target(batch) if callable(self.target) else None
         if not callable(self.inputs) and not isinstance(batch, Mapping | tuple | list):
             raise HumbleError(
                 f"A batch of type {type(batch).__name__} needs `adapter=Adapter(inputs=..., target=...)`."

@@ -89,7 +89,7 @@ def fit_mixture(predictor: Predictor, parts: list[Mixture], gate: Gate, method_t
         deferral = None
         notes += _fit_risk_gate(predictor, tuning, held_out, gate.max_risk, gate.confidence)
     count, achieved = len(rows["target"]), float(predictor.decide(rows).deferred.double().mean())
-    if deferral is not None and abs(achieved - deferral) > 0.01:
+    if deferral is not None and abs(achieved - deferral) > min(0.05, max(0.01, 1 / count)):
         notes.append(
             f"The gate defers {achieved:.1%} of the {count} calibration rows, not {deferral:.1%}: scores are tied, "
             "invalid or too few."

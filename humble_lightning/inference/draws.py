@@ -112,6 +112,7 @@ class NetworkDraws(Draws):
         overrides = self._overrides.as_dict()
         first = {name: tensor[0].to(self.base.reference.device) for name, tensor in overrides.items()}
         with self.base.architecture.evaluating():
+            self._one(inputs, self._indices()[0], first)  # what is made once and kept must not be measured
             with _Meter(first.values()) as meter:
                 self._one(inputs, self._indices()[0], first, meter.touch)
             rows = row_count(inputs)

@@ -132,6 +132,7 @@ class Network(nn.Module, Stored):
         self._weights = Tensors(weights)
 
     @classmethod
+    @torch.inference_mode(False)
     def of(cls, module: nn.Module, adapter: Adapter | None = None, paired: bool = False) -> "Network":
         """Copies the weights that ``module`` has now."""
         architecture = Architecture(module, adapter, paired)

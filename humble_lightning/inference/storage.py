@@ -37,6 +37,7 @@ def save_predictor(predictor: Predictor, path: str | Path) -> None:
         torch.save(content, scratch)
 
 
+@torch.inference_mode(False)
 def load_predictor(path: str | Path, module: nn.Module | None = None, adapter: Adapter | None = None) -> Predictor:
     """Opens a saved Predictor on the CPU.
 

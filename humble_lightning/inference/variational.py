@@ -86,13 +86,18 @@ class Conversion(NamedTuple):
 
 
 def make_variational(
-    module: nn.Module, layers: Sequence[str] | None = None, prior_std: float = 0.1, initial_std: float = INITIAL_STD
+    module: nn.Module,
+    layers: Sequence[str] | None = None,
+    prior_std: float | None = None,
+    initial_std: float = INITIAL_STD,
 ) -> Conversion:
     """Converts Linear and Conv layers in place, keeping their weights as the means.
 
-    ``layers`` holds names or patterns of layers or of their containers; ``None`` means all.
+    ``layers`` holds names or patterns of layers or of their containers; ``None`` means all. The default prior has a
+    standard deviation of ``2 / sqrt(fan-in)`` and at least 0.1: narrow layers need large weights.
     """
-    check_positive("prior_std", prior_std)
+    if prior_std is not None:
+        check_positive("prior_std", prior_std)
     check_positive("initial_std", initial_std)
     candidates: dict[str, Any] = {
         plain_name(name): layer
@@ -112,7 +117,8 @@ def make_variational(
     for name, layer in chosen.items():
         if name not in skipped and not isinstance(layer, VariationalLayer):
             layer.__class__ = _COUNTERPARTS[type(layer)]
-            layer.prior_std, layer.initial_std = prior_std, initial_std
+            layer.prior_std = prior_std or max(0.1, 2 / layer.weight[0].numel() ** 0.5)
+            layer.initial_std = initial_std
             for part, mean in (("weight", layer.weight), ("bias", layer.bias)):
                 log_std = None if mean is None else nn.Parameter(torch.full_like(mean, math.log(initial_std)))
                 layer.register_parameter(f"{part}_log_std", log_std)

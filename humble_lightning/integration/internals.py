@@ -28,6 +28,11 @@ def allow_gradients(undo: ExitStack, trainer: Trainer) -> None:
         patch(undo, loop, "inference_mode", False)
 
 
+def log_at(undo: ExitStack, trainer: Trainer, step: int) -> None:
+    """Testing restores no step from its checkpoint, and would log at 0."""
+    patch(undo, trainer.fit_loop.epoch_loop, "_batches_that_stepped", step)
+
+
 def to_module(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
     """A batch as the module's steps get it, after the project's own transfer hooks."""
     batch = trainer.precision_plugin.convert_input(batch)

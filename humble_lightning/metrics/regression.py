@@ -2,6 +2,7 @@
 
 import math
 
+import torch  # noqa: F401 - for the examples
 from torch import Tensor
 
 from humble_lightning.errors import HumbleError

@@ -1,0 +1,130 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from humble_lightning import load_predictor
+from humble_lightning.cli import main
+from humble_lightning.cli.configs import SHIPPED
+from humble_lightning.cli.runs import Run
+from tests.helpers import photo_folders, read_csv
+
+QUICK = "--trainer.enable_progress_bar false --trainer.accelerator cpu --monitor.report false"
+SMALL = "--model.widths [8] --model.hidden 16 --model.lr 0.02"
+
+
+def humble(line):
+    main(f"{line} {QUICK}".split())
+
+
+def newest(pattern):
+    return max(Path().rglob(pattern), key=lambda path: path.stat().st_mtime_ns)
+
+
+def summary():
+    return json.loads(newest("results.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "config", [*sorted((SHIPPED / "methods").iterdir()), *(SHIPPED / "models").iterdir()], ids=lambda p: p.stem
+)
+def test_every_method_config_fits_and_then_tests_from_the_checkpoint_alone(config):
+    humble(f"fit --config digits --config {config} {SMALL} --trainer.max_epochs 3")
+    humble(f"test --ckpt_path {newest('*.ckpt')}")
+    draws = {"swag": 30, "variational": 30, "mc_dropout": 50, "ensemble": 5, "laplace": 100, "multi_head": 5}
+    assert summary()["draws"] == draws.get(config.stem, 1)
+    assert summary()["conditions"]["clean"]["metrics"]["accuracy"]["value"] > 0.6
+
+
+@pytest.mark.parametrize("config", sorted((SHIPPED / "data").iterdir()), ids=lambda path: path.stem)
+def test_every_data_config_parses_and_builds(config):
+    extra = {"npz": "--data.path .", "folders": "--data.path .", "csv": "--data.path . --data.target y"}
+    run = Run("fit", f"--config {config.stem} {extra.get(config.stem, '')}".split())
+    run.check()
+    assert run.settings.data.class_path.lower().replace("_", "").endswith(config.stem.replace("_", ""))
+
+
+def test_configs_combine_and_the_command_line_beats_the_checkpoint(monkeypatch):
+    humble(f"fit --config digits --config mc_dropout {SMALL} --trainer.max_epochs 1 --monitor.deferral 0.4")
+    path = newest("*.ckpt").resolve()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    humble(f"validate --ckpt_path {path} --config mc_dropout --trainer.callbacks.samples 7")
+    assert (summary()["draws"], summary()["calibration"]["deferral_asked"]) == (7, 0.4)
+    humble(f"test --ckpt_path={path} --monitor.max_risk 0.5")
+    assert summary()["calibration"]["max_risk"] == 0.5
+    humble(f"fit --ckpt_path {path} --trainer.max_epochs 2")
+    assert newest("*.ckpt").name.startswith("epoch=1")
+
+
+def test_a_users_own_classes(capsys):
+    own = "--model tests.cli.own.Net --data tests.cli.own.Rows"
+    humble(f"fit {own} --config swag --trainer.max_epochs 8")
+    humble(f"test --ckpt_path {newest('*.ckpt')}")
+    humble(f"predict --predictor {newest('predictor.pt')} {own}")
+    assert len(read_csv("predictions.csv")) == 101
+    with pytest.raises(SystemExit, match="Name it with --model"):
+        humble(f"predict --predictor {newest('predictor.pt')}")
+
+
+def test_from_photos_to_decisions_and_onnx():
+    photo_folders("photos", ["red", "=green"], 40)
+    photo_folders("new", ["a", "b"], 2)
+    Path("new/a/=broken.png").write_text("no image")
+    humble(f"fit --config folders --data.path photos --data.image_size 16 {SMALL} --trainer.max_epochs 8")
+    humble(f"test --ckpt_path {newest('*.ckpt')} --monitor.ood new/b")
+    humble(f"predict --ckpt_path {newest('*.ckpt')} --inputs new --output recalibrated.csv")
+    Path("photos").rename("gone")
+    humble(f"predict --predictor {newest('predictor.pt')} --inputs new --output decisions.csv")
+    rows = read_csv("decisions.csv")
+    assert rows == read_csv("recalibrated.csv")
+    assert [row["label"] for row in rows] == ["red", "red", "", "'=green", "'=green"]
+    assert (rows[2]["name"], rows[2]["deferred"], rows[2]["confidence"]) == ("a/=broken.png", "True", "")
+    assert "not an image" in rows[2]["problem"]
+    main(["export", str(newest("predictor.pt")), "--output", "model.onnx"])
+    assert Path("model.onnx").stat().st_size > 1000
+
+
+@pytest.mark.parametrize("classify", [False, True])
+def test_from_a_table_to_intervals_or_labels(classify):
+    x = 100 * torch.rand(400, 2)
+    y = (x[:, 0] > 50).long() if classify else 3 * x[:, 0] + torch.randn(400)
+    Path("t.csv").write_text(
+        "a,b,y\n" + "".join(f"{a},{b},{c}\n" for (a, b), c in zip(x.tolist(), y.tolist(), strict=True))
+    )
+    Path("new.csv").write_text("B;A\n5;80,5\n1;NA\n")
+    humble(f"fit --config csv --data.path t.csv --data.target y --data.classify {classify} --trainer.max_epochs 40")
+    humble(f"test --ckpt_path {newest('*.ckpt')}")
+    humble(f"predict --predictor {newest('predictor.pt')} --inputs new.csv")
+    known, unknown = read_csv("predictions.csv")
+    assert known["label"] == "1" if classify else float(known["mean"]) == pytest.approx(241.5, abs=10)
+    assert classify or float(known["lower"]) < float(known["mean"]) < float(known["upper"])
+    assert (unknown["deferred"], unknown["problem"]) == ("True", "data row 2, column 'a' has no value")
+    assert load_predictor(newest("predictor.pt")).info["input_format"]["features"] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("fit --config digits --monitor.deferral 25", "For 25%, write 0.25"),
+        ("fit --config digits --monitor.attacks+ PGD --monitor.attacks.epsilon -1", "epsilon must be"),
+        ("fit --config npz --data.path gone.npz", "gone.npz does not exist"),
+        ("fit --config digits --model.num_classes 5", "outside the 5 classes"),
+        ("fit --config digitz", "shipped ones are"),
+        ("fit --config digits --trainer.epochs 3", "trainer.epochs"),
+        ("fit --config twice.yaml", "sets trainer twice"),
+        ("fit --config digits --model TabularMLP", "does not take Digits"),
+        ("fit", "There is no data"),
+        ("test --config digits", "untrained"),
+        ("test --ckpt_path gone.ckpt", "does not exist"),
+        ("test --ckpt_path hostile.ckpt", "never built from a checkpoint"),
+    ],
+)
+def test_bad_settings_get_one_clear_error_and_no_training(line, cause):
+    Path("twice.yaml").write_text("trainer: {max_epochs: 1}\ntrainer: {max_steps: 1}\n")
+    config = json.dumps({"trainer": {}, "model": {"class_path": "subprocess.Popen"}})
+    torch.save({"state_dict": {}, "humble_config": {"version": 1, "config": config}}, "hostile.ckpt")
+    with pytest.raises(SystemExit, match=f"(?s)^error: .*{cause}"):
+        humble(line)
+    assert not list(Path().rglob("epoch*.ckpt"))
