@@ -17,7 +17,7 @@ _EXPORTS = {
     "attacks": "AdaptivePGD PGD TransferPGD",
     "callbacks": "AdversarialTraining DeepEnsemble Laplace MCDropout Method PredictionWriter SWAG SavedPredictor "
     "UncertaintyMonitor Variational",
-    "data": "CIFAR10 CIFAR100 CSV Digits FashionMNIST ImageFolders NPZ",
+    "data": "CIFAR10 CIFAR100 CSV Digits FashionMNIST ImageFolders NPZ Scraps",
     "errors": "HumbleError",
     "evaluation": "Shift",
     "inference": "Adapter BoundaryDistance Conformal Predictor export_onnx kl_divergence load_predictor "

@@ -183,7 +183,7 @@ class DeepEnsemble(Method):
         shown = trainer.progress_bar_metrics
         bars = [shown, *(bar for _, bar in reports.values())]
         means = {f"mean_{name}": statistics.fmean(bar[name] for bar in bars if name in bar) for name in bars[-1]}
-        shown.update(means | {"members": str(self.members)})  # type: ignore[operator]
+        shown.update(means | {"members": str(self.members)})  # type: ignore[arg-type]
 
     def _dismiss(self) -> None:
         if self._crew:

@@ -214,8 +214,9 @@ def _head(network: Network, context: Context, name: str | None) -> _Head:
         if (head := kind(network, candidate, context.task)).gives_prediction(inputs):
             return head
     raise HumbleError(
-        f"Laplace needs a Linear layer that runs once and gives the prediction, and found {'none' if name is None else f'that {name} is none'}. "
-        f"Name it with Laplace(layer=...), or use another method. The Linear layers are {linear[::-1]}."
+        "Laplace needs a Linear layer that runs once and gives the prediction, "
+        f"{'and found none' if name is None else f'which {name} is not'}. Name it with Laplace(layer=...), or use "
+        f"another method. The Linear layers are {linear[::-1]}."
     )
 
 

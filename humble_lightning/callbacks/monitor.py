@@ -104,6 +104,7 @@ class UncertaintyMonitor(Predicting):
         self._built_for = ""
         self._watchers: list[Any] = []
         self._step: int | None = None
+        self._first_epoch: int | None = None
         self.load_state(None)
 
     @property
@@ -241,7 +242,8 @@ class UncertaintyMonitor(Predicting):
     def _finish(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         step = trainer.global_step if self._step is None else self._step
         internals.log_at(self.undo, trainer, step)
-        self.results, scalars = [], {}
+        self.results = []
+        scalars: dict[str, float] = {}
         for number, watcher in enumerate(self._watchers):
             name = (self.name or _describe(trainer, module)) + f", loader {number}" * (len(self._watchers) > 1)
             notes = self._check_rows(watcher, stage)

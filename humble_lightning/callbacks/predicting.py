@@ -84,7 +84,7 @@ def _names(batch: Any, rows: int, loader: Any, batch_idx: int) -> list[str] | No
         if parts and isinstance(parts[0], torch.Tensor) and parts[0].ndim == 1:
             return [str(name) for name in parts[0].tolist()]
     else:
-        parts = batch if isinstance(batch, tuple | list) else []
+        parts = list(batch) if isinstance(batch, tuple | list) else []
     for part in parts:
         if isinstance(part, tuple | list) and len(part) == rows and isinstance(part[0], str):
             return list(part)

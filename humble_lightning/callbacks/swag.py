@@ -101,7 +101,8 @@ class SWAG(Method):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         total, first = trainer.estimated_stepping_batches, self._first_step(trainer)
-        if 0 < total < first + 2 * self._interval(trainer) and self._phase is None and not trainer.fast_dev_run:
+        trial = trainer.fast_dev_run  # type: ignore[attr-defined]
+        if 0 < total < first + 2 * self._interval(trainer) and self._phase is None and not trial:
             raise HumbleError(
                 f"SWAG would start at step {first} of {total} and take fewer than two snapshots. Train for longer, or "
                 "lower SWAG's start or every."

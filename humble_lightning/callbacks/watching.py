@@ -89,7 +89,8 @@ class TestWatcher(Watcher):
     def measure(self, inputs: Inputs, target: Any, positions: Tensor) -> None:
         self.spy.reusable = False
         self.evaluator.predictor.inputs.observe(inputs)
-        self.fingerprints.append(self.evaluator.update(*take_rows((inputs, target), slice(len(positions))), positions))
+        inputs, target = take_rows((inputs, target), slice(len(positions)))
+        self.fingerprints.append(self.evaluator.update(inputs, target, positions))
 
     def results(self, unfamiliar: Rows | None, **about: Any) -> Results:
         tallies = self.shard.gather(self.trainer, self.evaluator.tally())

@@ -95,7 +95,7 @@ def portable(config: dict[str, Any]) -> dict[str, Any]:
         if config.get(key) is not None
     }
     trainer = {key: value for key, value in config["trainer"].items() if key not in LOCAL_SETTINGS.split()}
-    kept["monitor"] = {key: value for key, value in kept["monitor"].items() if key != "output_dir"}
+    kept["monitor"] = kept["monitor"] | {"output_dir": None}
     return _absolute(kept | {"trainer": trainer})
 
 
@@ -115,6 +115,11 @@ def stored_config(path: str | Path, fitting: bool) -> tuple[dict[str, Any], str]
     for name in class_paths(config):
         if not issubclass(resolve(name), KNOWN_BASES):
             raise HumbleError(f"The config in {path} names {name}, which is never built from a checkpoint.")
+    monitor = config.setdefault("monitor", {})
+    monitor["output_dir"] = None
+    package = config.get("model", {}).get("class_path", "").partition(".")[0]
+    if isinstance(function := monitor.get("adapter"), str) and function.partition(".")[0] != package:
+        raise HumbleError(f"The config in {path} names the function {function}, which is not in the model's package.")
     trainer, training = config["trainer"], digest(config | {"seed_everything": None, "monitor": None})
     for key in LOCAL_SETTINGS.split():
         trainer.pop(key, None)

@@ -49,7 +49,7 @@ def read_study(name: str, overrides: Sequence[str], seed: int | None = None) -> 
     for run in runs:
         # By name, so that adding a run changes no other's.
         own = {"seed_everything": zlib.crc32(f"{seed} {run['name']}".encode()), "trainer": {"devices": 1}}
-        source = next((other for other in runs if other["name"] == run.get("fit_of")), {})
+        source: dict[str, Any] = next((other for other in runs if other["name"] == run.get("fit_of")), {})
         arguments = {
             command: [
                 *as_config(own),

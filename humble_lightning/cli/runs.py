@@ -13,12 +13,13 @@ from rich.console import Console
 
 import humble_lightning.data
 import humble_lightning.models  # noqa: F401 - with these loaded, a class's bare name is enough
-from humble_lightning.callbacks import Method, PredictionWriter, SavedPredictor, UncertaintyMonitor
+from humble_lightning.callbacks import DeepEnsemble, Method, PredictionWriter, SavedPredictor, UncertaintyMonitor
 from humble_lightning.cli import configs
 from humble_lightning.data.unlabelled import unlabelled
 from humble_lightning.digests import digest
 from humble_lightning.errors import HumbleError
 from humble_lightning.inference.storage import read_predictor_file
+from humble_lightning.integration import internals
 from humble_lightning.models.learner import Learner
 from humble_lightning.report.tables import print_results
 
@@ -187,9 +188,8 @@ class Run(LightningCLI):
 
     def _brings_weights(self) -> bool:
         """A user's own module may load pretrained weights itself."""
-        return not isinstance(self.model, Learner) or any(
-            getattr(c, "checkpoints", None) for c in self.trainer.callbacks
-        )  # type: ignore[attr-defined]
+        ensembles = internals.callbacks(self.trainer, DeepEnsemble)
+        return not isinstance(self.model, Learner) or any(ensemble.checkpoints for ensemble in ensembles)
 
     def _read_inputs(self, options: dict[str, Any]) -> None:
         settings = self.settings
@@ -209,10 +209,9 @@ class Run(LightningCLI):
         kind = configs.resolve(model.class_path)
         if "model" in self.stored or not (issubclass(kind, Learner) and hasattr(self.datamodule, "model_arguments")):
             return
+        signatures = [inspect.signature(base).parameters for base in kind.__mro__ if issubclass(base, Learner)]
         for name, value in self.datamodule.model_arguments().items():
-            defaults = [
-                p.default for base in kind.__mro__ if (p := inspect.signature(base.__init__).parameters.get(name))
-            ]  # type: ignore[misc]
+            defaults = [own[name].default for own in signatures if name in own]
             if not defaults:
                 raise HumbleError(
                     f"{kind.__name__} does not take {type(self.datamodule).__name__} data. Images need a CNN, and "

@@ -26,6 +26,18 @@ class Digits(Images):
         return _content({"train": ((digits.images * 255 / 16).round().astype(np.uint8), digits.target)}, None, "digits")
 
 
+class Scraps(Images):
+    """Grey 8×8 scraps of scikit-learn's two sample photos: inputs that are no digits, with no download."""
+
+    def read(self) -> Content:
+        from sklearn.datasets import load_sample_images
+
+        photos = np.stack(load_sample_images().images)[:, :384, :640].mean(3)
+        scraps = photos.reshape(2, 12, 8, 4, 20, 8, 4).mean((3, 6)).transpose(0, 1, 3, 2, 4).reshape(-1, 8, 8)
+        labels = np.arange(len(scraps)) // (len(scraps) // 2)
+        return _content({"train": (scraps.astype(np.uint8), labels)}, ["china", "flower"], "scraps")
+
+
 class NPZ(Images):
     """An ``.npz`` file with MedMNIST's keys.
 

@@ -17,7 +17,7 @@ HEADER_WITHIN = 100
 
 
 class Sheet:
-    """The header is the first row that has all of ``needed``, so a title may stand above it. Empty rows hold no data."""
+    """The header is the first row with all of ``needed``, so a title may stand above it. Empty rows are no data."""
 
     def __init__(self, path: str | Path, needed: Sequence[str], encoding: str = "utf-8") -> None:
         import duckdb
@@ -43,7 +43,7 @@ class Sheet:
         if at is None:
             raise HumbleError(self._lacking(needed, top))
         self.header: list[str] = list(top[at])
-        self._columns, self._header_row = cells.columns, at
+        self._columns = cells.columns
         self._body = f"FROM cells WHERE rowid > {at} AND concat({', '.join(cells.columns)}) != ''"
         self.rows: int = self._one(f"SELECT count(*) {self._body}")
         if not self.rows:
@@ -87,11 +87,8 @@ class Sheet:
             for name in names:
                 column = self._column(name)
                 tests = [f"regexp_full_match({column}, '{each}')" for each in (pattern, unless)]
-                found = self._database.execute(
-                    f"SELECT rowid - {self._header_row}, {column} {self._body} AND {tests[0]} AND NOT {tests[1]} LIMIT 1"
-                ).fetchone()
-                if found:
-                    return f"{found[1]!r} in data row {found[0]}, column {name!r}"
+                if len(rows := np.flatnonzero(self._fetch(f"{tests[0]} AND NOT {tests[1]}"))):
+                    return f"{self.texts(name)[rows[0]]!r} in data row {rows[0] + 1}, column {name!r}"
             return None
 
         if not (comma := first(r"[+\-\x{2212}]?\d*,\d+([eE][+-]?\d+)?")):

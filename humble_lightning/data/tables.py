@@ -116,7 +116,8 @@ def read_rows(
 ) -> tuple[Tensor, dict[int, str]]:
     """The columns ``first`` and then the inputs, with the reason for each row that has an unusable cell."""
     names = [*(first or ()), *input_format["features"]]
-    columns, problems = [sheet.numbers(names, decimal)], {}
+    columns = [sheet.numbers(names, decimal)]
+    problems: dict[int, str] = {}
     for name, values in reversed(list(zip(names, columns[0].T, strict=True))):
         if len(rows := np.isnan(values).nonzero()[0].tolist()):
             texts = sheet.texts(name)
@@ -124,7 +125,7 @@ def read_rows(
     for name, categories in input_format["categories"].items():
         texts, codes = sheet.texts(name), {category: code for code, category in enumerate(categories)}
         columns.append(np.array([codes.get(text, -1) for text in texts])[:, None] == np.arange(len(codes)))
-        for row in (~columns[-1].any(1)).nonzero()[0].tolist():
+        for row in np.flatnonzero(~columns[-1].any(1)).tolist():
             problems.setdefault(row, sheet.fault(row, name, texts[row], "a known category"))
     return torch.from_numpy(np.concatenate(columns, axis=1)).to(torch.get_default_dtype()), problems
 

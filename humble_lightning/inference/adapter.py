@@ -49,6 +49,7 @@ class Adapter:
             )
         signature = _Signature(("x",), ("x",), False) if callable(self.forward) else _signature(self._callee(module))
         target_key = self._target_key(batch, signature)
+        target: Tensor | None
         if callable(self.target):
             target = self.target(batch)
         else:

@@ -53,7 +53,7 @@ def promises(task: Task, gate: Gate) -> bool:
 
 def calibrate(predictor: Predictor, batches: Iterable[tuple[Inputs, Any]], gate: Gate | None = None) -> Predictor:
     """Calibrates in place on ``(inputs, target)`` batches that neither trained nor will evaluate the model."""
-    parts = []
+    parts: list[Mixture] = []
     for inputs, target in batches:
         if not parts:
             inspect_predictor(predictor, to_device(inputs, predictor.device))

@@ -81,6 +81,7 @@ class Perturbed:
         finite = self.clean.nan_to_num(low, low, low)
         if finite.numel() and (finite.amin() < low - rounding or finite.amax() > high + rounding):
             raise HumbleError(
-                f"The inputs run from {finite.min():.3g} to {finite.max():.3g}, outside the bounds ({low:g}, {high:g}). "
-                "Declare the mean= and std= that the loader normalises with, or set bounds= (None for unbounded)."
+                f"The inputs run from {finite.min():.3g} to {finite.max():.3g}, outside the bounds "
+                f"({low:g}, {high:g}). Declare the mean= and std= that the loader normalises with, or set bounds= "
+                "(None for unbounded)."
             )

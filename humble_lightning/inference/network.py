@@ -126,9 +126,8 @@ class Network(nn.Module, Stored):
             if name in expected and expected[name].shape != tensor.shape
         ]
         if faults:
-            raise HumbleError(
-                f"The saved weights are not those of this {type(architecture.module).__name__}: {'; '.join(faults[:3])}."
-            )
+            kind = type(architecture.module).__name__
+            raise HumbleError(f"The saved weights are not those of this {kind}: {'; '.join(faults[:3])}.")
         self._weights = Tensors(weights)
 
     @classmethod

@@ -122,7 +122,7 @@ def restart_epoch(trainer: Trainer, restore_random_state: Callable[[], None]) ->
     loaders = loop._combined_loader.flattened
     if (loop.is_resuming or loop.epoch_loop.restarting) and not any(hasattr(each, "state_dict") for each in loaders):
         for loader in loaders:
-            _set_sampler_epoch(loader, loop.epoch_progress.current.processed)
+            _set_sampler_epoch(loader, loop.epoch_progress.current.processed)  # type: ignore[attr-defined]
         iter(loop._data_fetcher)
 
 

@@ -74,9 +74,11 @@ def row_total(loaders: Any) -> int | None:
 
 def base_dataset(loader: Any, indices: Iterable[int] = ()) -> tuple[Any, list[int]]:
     """The data set under any subsets, and where ``indices`` lie in it."""
-    dataset, indices = getattr(loader, "dataset", None), list(indices)
+    dataset: Any = getattr(loader, "dataset", None)
+    indices = list(indices)
     while isinstance(dataset, Subset):
-        dataset, indices = dataset.dataset, [int(dataset.indices[index]) for index in indices]
+        indices = [int(dataset.indices[index]) for index in indices]
+        dataset = dataset.dataset
     return dataset, indices
 
 

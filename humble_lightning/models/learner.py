@@ -39,7 +39,8 @@ class Learner(LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         loss = self.training_loss(*batch)
-        if (self.global_step + 1) % self.trainer.log_every_n_steps == 0 or not batch_idx:  # logging is not free
+        interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if (self.global_step + 1) % interval == 0 or not batch_idx:  # logging is not free
             self.log("train/loss", loss, prog_bar=True)
         return loss
 
@@ -54,7 +55,10 @@ class Learner(LightningModule):
     def configure_optimizers(self) -> Any:
         decayed = {name: w for name, w in self.named_parameters() if w.ndim > 1 and not name.endswith("_log_std")}
         others = [weight for name, weight in self.named_parameters() if name not in decayed]
-        groups = [{"params": list(decayed.values()), "weight_decay": self.weight_decay}, {"params": others}]
+        groups: list[dict[str, Any]] = [
+            {"params": list(decayed.values()), "weight_decay": self.weight_decay},
+            {"params": others},
+        ]
         # Lightning cannot clip the gradients of an optimiser that unscales them itself.
         fused = not (self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision))
         optimizer: torch.optim.Optimizer

@@ -114,7 +114,8 @@ class Crew:
     def _listen(self, member: int, pipe: Connection) -> None:
         with pipe, contextlib.suppress(EOFError, OSError):
             while True:
-                self._messages.put((member, *pipe.recv()))
+                kind, content = pipe.recv()
+                self._messages.put((member, kind, content))
         self._messages.put((member, "gone", None))
 
     def _receive(self) -> None:

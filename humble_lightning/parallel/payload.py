@@ -35,7 +35,7 @@ class Payload:
             torch.save(self, path, pickle_module=_PICKLE)
         except _FAILURES as error:
             raise HumbleError(
-                f"{_culprit(self, '', set()).lstrip('.')} cannot be copied to the ensemble's worker processes ({error}). "
+                f"{_culprit(self, '', set()).lstrip('.')} cannot be copied to the ensemble's workers ({error}). "
                 "Create it in on_train_start or on first use, or leave it out in __getstate__."
             ) from error
 

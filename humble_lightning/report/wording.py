@@ -44,7 +44,7 @@ EXPLANATIONS = {
     "transfer": "Made on a separately trained model, by an attacker who cannot see these weights.",
     "pgd": "The attacker sees every draw, and ignores the gate.",
     "adaptive": "The attacker sees every draw and the gate, and looks for wrong answers that pass it.",
-    "ood": "Inputs from another data set, which should be deferred. FPR is the share that pass when 95% of clean ones do.",
+    "ood": "Inputs from other data, which should be deferred. FPR is the share that pass when 95% of clean ones do.",
     "shift": "Corrupted images. Severity runs from 1 to 5.",
 }
 

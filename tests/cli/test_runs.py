@@ -30,7 +30,7 @@ def summary():
     "config", [*sorted((SHIPPED / "methods").iterdir()), *(SHIPPED / "models").iterdir()], ids=lambda p: p.stem
 )
 def test_every_method_config_fits_and_then_tests_from_the_checkpoint_alone(config):
-    humble(f"fit --config digits --config {config} {SMALL} --trainer.max_epochs 3")
+    humble(f"fit --config digits --config {config} --model.widths [16,32] --trainer.max_epochs 6")
     humble(f"test --ckpt_path {newest('*.ckpt')}")
     draws = {"swag": 30, "variational": 30, "mc_dropout": 50, "ensemble": 5, "laplace": 100, "multi_head": 5}
     assert summary()["draws"] == draws.get(config.stem, 1)
@@ -40,9 +40,11 @@ def test_every_method_config_fits_and_then_tests_from_the_checkpoint_alone(confi
 @pytest.mark.parametrize("config", sorted((SHIPPED / "data").iterdir()), ids=lambda path: path.stem)
 def test_every_data_config_parses_and_builds(config):
     extra = {"npz": "--data.path .", "folders": "--data.path .", "csv": "--data.path . --data.target y"}
+    extra |= {"concrete": "--data.path .", "esol": "--data.path ."}
     run = Run("fit", f"--config {config.stem} {extra.get(config.stem, '')}".split())
     run.check()
-    assert run.settings.data.class_path.lower().replace("_", "").endswith(config.stem.replace("_", ""))
+    kind = {"concrete": "csv", "esol": "csv"}.get(config.stem, config.stem.replace("_", ""))
+    assert run.settings.data.class_path.lower().endswith(kind)
 
 
 def test_configs_combine_and_the_command_line_beats_the_checkpoint(monkeypatch):

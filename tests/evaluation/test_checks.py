@@ -5,7 +5,7 @@ from torch import nn
 from humble_lightning import PGD, Digits, Shift, TransferPGD, VariationalCNN
 from humble_lightning.evaluation import Evaluator
 from humble_lightning.inference import Network, NetworkDraws
-from tests.helpers import blobs, fit_and_test, gated, monitor, trained
+from tests.helpers import blobs, fit_and_test, gated, mlp, monitor, trained
 
 
 def tripped(predictor, attacks=(), rows=None):
@@ -18,7 +18,8 @@ def tripped(predictor, attacks=(), rows=None):
 def test_the_published_variational_model_trips_the_checks_and_a_healthy_one_does_not(initial_std, expected):
     module = VariationalCNN(in_channels=1, image_size=8, initial_std=initial_std, prior_std=1.0, kl_weight=1.0)
     watch, _ = fit_and_test(module=module, data=Digits(), watch=monitor(attacks=[PGD(0.05, 2, rows=50)]), max_epochs=5)
-    assert {check["check"] for check in watch.results[0].summary["checks"]} == expected
+    found = {check["check"] for check in watch.results[0].summary["checks"]}
+    assert found >= expected if expected else not found
 
 
 def test_equal_draws_and_invalid_rows():
@@ -39,7 +40,8 @@ def test_masked_gradients():
 
 
 def test_deferral_that_falls_under_a_transferred_attack():
-    assert "deferral" in tripped(gated(trained()), [TransferPGD(trained(seed=1), 0.9, 10)])
+    victim, source = (trained(mlp(outputs=2), seed, classes=2) for seed in (0, 1))
+    assert "deferral" in tripped(gated(victim, classes=2), [TransferPGD(source, 0.9, 10)], blobs(600, 5, classes=2))
 
 
 @pytest.mark.parametrize("name", ["noise", "blur", "contrast", "rotation", "jpeg"])

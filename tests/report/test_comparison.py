@@ -17,7 +17,7 @@ def results(net, name, attacks=(), data=5, **about):
 @pytest.mark.parametrize(("rows", "rate"), [(1000, 0.2), (200, 0.01)])
 def test_the_paired_interval_of_risk_covers_and_beats_an_unpaired_one(rows, rate):
     covered, widths = 0, []
-    for _ in range(400):
+    for _ in range(2000):
         hardness = torch.rand(rows)
         sides = [
             [influence_of({"wrong": hardness < share, "deferred": torch.rand(rows) < 0.1}, "risk")]
@@ -26,7 +26,7 @@ def test_the_paired_interval_of_risk_covers_and_beats_an_unpaired_one(rows, rate
         _, low, high = paired_interval(*sides, 0.05, True)
         covered += low <= -0.1 * rate <= high
         widths.append(high - low)
-    assert covered >= 0.925 * 400
+    assert covered >= 0.94 * 2000
     assert rate < 0.1 or max(widths) < 0.6 * 2 * 1.96 * (2 * rate * (1 - rate) / rows) ** 0.5
 
 

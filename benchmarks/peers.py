@@ -1,0 +1,349 @@
+"""Ours against the peers, on the published CNN and CIFAR-10. A ratio is the peer's time over ours."""
+
+import argparse
+import functools
+import tempfile
+from pathlib import Path
+
+import lightning.pytorch as L
+import torch
+import torch.nn.functional as F
+from common import QUIET, Cifar, Users, hush, plain, predictor_of, tuned
+from PIL import Image
+from timing import race, show
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torchvision import transforms
+
+from humble_lightning import (
+    NPZ,
+    PGD,
+    SWAG,
+    BaselineCNN,
+    Laplace,
+    MCDropout,
+    UncertaintyMonitor,
+    VariationalCNN,
+)
+from humble_lightning.cli.runs import Run
+from humble_lightning.inference import Network, NetworkDraws, Predictor
+from humble_lightning.inference.draws import unite
+
+ROWS, TRAINING_ROWS = 500, 9600
+LAYOUTS = {"as its users run it": plain, "given our network": tuned}
+# Of one image: a forward pass, and a training step.
+FORWARD_FLOP = 2 * (3 * 32 * 9 * 1024 + 32 * 64 * 9 * 256 + 64 * 128 * 9 * 64 + 2048 * 256 + 2560)
+STEP_FLOP = 3 * FORWARD_FLOP - 2 * 3 * 32 * 9 * 1024
+
+
+class Bench:
+    def __init__(self, data, rounds, folder):
+        self.cifar, self.rounds, self.folder = Cifar(data), rounds, Path(folder)
+        self.cifar.save_subset(self.folder / "subset.npz", TRAINING_ROWS, 500)
+        self.test, self.calibration = self.cifar.batches("test", 0, ROWS), self.cifar.batches("test", 2000, 100)
+        self.measured = {}
+        square = torch.randn(2048, 2048)
+        self.rate = 2 * 2048**3 / min(race({"": lambda: square @ square}, 8)[""].times)
+        print(
+            f"{torch.get_num_threads()} threads, torch {torch.__version__}, matrix rate {self.rate / 1e9:.0f} GFLOP/s"
+        )
+
+    def data(self, **options):
+        return NPZ(
+            self.folder / "subset.npz", flip=True, shift=4, **{"validation": 0} | options, calibration_from="test"
+        )
+
+    @functools.cached_property
+    def trained(self):
+        """A short fit with SWAG, so that answers are worth comparing."""
+        L.seed_everything(0)
+        module, self.swag = BaselineCNN(), SWAG(30, start=0.9)
+        L.Trainer(max_epochs=1, callbacks=[self.swag], accelerator="cpu", **QUIET).fit(module, datamodule=self.data())
+        return module.eval()
+
+    def run(self, key, title, contestants, flop, agrees, rounds=None):
+        outcomes = self.measured[key] = race(contestants, rounds or self.rounds)
+        show(title, outcomes)
+        ours, *peers = outcomes.values()
+        if flop:
+            print(f"  ours takes {ours.seconds / (flop / self.rate):.2f} times the floor at the matrix rate")
+        for name, peer in zip(list(outcomes)[1:], peers, strict=True):
+            assert agrees(ours.answer, peer.answer), f"{name} gives another answer"
+
+    def probs(self, function):
+        """Of the mean over draws, for all test rows."""
+
+        @torch.no_grad()
+        def predict():
+            outputs = [function(x) for x, _ in self.test]
+            if hasattr(outputs[0], "probs"):
+                return torch.cat([output.probs for output in outputs])
+            return torch.cat(
+                [o.reshape(-1, len(x), 10).softmax(2).mean(0) for o, (x, _) in zip(outputs, self.test, strict=True)]
+            )
+
+        return predict
+
+    def mc_dropout(self):
+        from baal.bayesian.caching_utils import MCCachingModule
+        from baal.bayesian.dropout import MCDropoutModule
+        from torch_uncertainty.methods import mc_dropout
+
+        def baal(net):
+            cached = MCCachingModule(MCDropoutModule(net)).eval()
+            return lambda x: torch.stack([cached(x) for _ in range(50)])
+
+        contestants = {
+            "ours, on the user's plain network": predictor_of(
+                Users(plain(self.trained)), self.calibration, MCDropout(50)
+            ),
+            "one plain pass": plain(self.trained),
+            "baal with its cache": baal(plain(self.trained)),
+            "baal with its cache, given our network": baal(tuned(self.trained)),
+            "torch-uncertainty": mc_dropout(plain(self.trained), 50, on_batch=False).eval(),
+        }
+        contestants = {name: self.probs(function) for name, function in contestants.items()}
+        self.run("dropout", f"MC dropout, 50 draws, {ROWS} images", contestants, ROWS * FORWARD_FLOP, within(0.01))
+
+    def variational(self):
+        from torch_uncertainty.layers.bayesian import BayesLinear
+        from torch_uncertainty.methods import StochasticModel
+
+        def theirs(net):
+            for index, layer in enumerate(net):
+                if isinstance(layer, nn.Linear):
+                    net[index] = bayes = BayesLinear(layer.in_features, layer.out_features)
+                    for part in ("weight", "bias"):
+                        getattr(bayes, f"{part}_mu").data.copy_(getattr(layer, part))
+                        getattr(bayes, f"{part}_sigma").data.fill_(-5)
+            return StochasticModel(net, 30).eval()
+
+        module = VariationalCNN()
+        module.load_state_dict(self.trained.state_dict(), strict=False)
+        contestants = {"ours": self.probs(predictor_of(module, self.calibration))}
+        contestants |= {
+            f"torch-uncertainty, {name}": self.probs(theirs(make(self.trained))) for name, make in LAYOUTS.items()
+        }
+        flop = ROWS * (FORWARD_FLOP + 29 * 2 * 2048 * 256)
+        self.run("variational", f"Variational prediction, 30 draws, {ROWS} images", contestants, flop, within(0.02))
+
+    def ensemble(self):
+        from torch_uncertainty.methods import deep_ensembles
+
+        members = [self.trained, *(BaselineCNN() for _ in range(4))]
+        base = Network.of(members[0])
+        ours = Predictor(unite([NetworkDraws(base.with_state(member.state_dict())) for member in members]))
+        ours.draws.prepare(self.test[0][0])
+        contestants = {"ours": self.probs(ours)}
+        for name, make in LAYOUTS.items():
+            contestants[f"torch-uncertainty, {name}"] = self.probs(deep_ensembles([make(m) for m in members]).eval())
+        self.run(
+            "ensemble",
+            f"Ensemble prediction, 5 members, {ROWS} images",
+            contestants,
+            5 * ROWS * FORWARD_FLOP,
+            within(1e-5),
+        )
+
+    def swag_prediction(self):
+        from torch_uncertainty.methods import SWAG as TheirSWAG
+
+        def theirs(make):
+            wrapper = TheirSWAG(make(self.trained), 0, 1, num_estimators=30)
+            wrapper.samples, wrapper.fit = [make(draw) for draw in drawn], True
+            return wrapper.eval()
+
+        ours = predictor_of(self.trained, self.calibration, self.swag)
+        stacked, drawn = ours.draws.arguments()["overrides"], [BaselineCNN() for _ in range(30)]
+        for number, draw in enumerate(drawn):
+            draw.load_state_dict({name: tensor[number] for name, tensor in stacked.items()}, strict=False)
+        contestants = {"ours": self.probs(ours)}
+        contestants |= {f"torch-uncertainty, {name}": self.probs(theirs(make)) for name, make in LAYOUTS.items()}
+        self.run(
+            "swag", f"SWAG prediction, 30 draws, {ROWS} images", contestants, 30 * ROWS * FORWARD_FLOP, within(1e-5)
+        )
+
+    def pgd(self):
+        import foolbox
+        import torchattacks
+
+        (x, y), epsilon, judge = self.test[0], 1.54 / 255, tuned(self.trained)
+        ours, attack = (
+            predictor_of(self.trained, self.calibration),
+            foolbox.attacks.LinfPGD(abs_stepsize=epsilon / 4, steps=10, random_start=False),
+        )
+        contestants = {"ours": lambda: PGD(epsilon, 10, epsilon / 4)(ours, x, y)}
+        for name, make in LAYOUTS.items():
+            net = make(self.trained)
+            contestants[f"torchattacks, {name}"] = functools.partial(
+                torchattacks.PGD(net, epsilon, epsilon / 4, 10, False), x, y
+            )
+            model = foolbox.PyTorchModel(net, (0, 1), device="cpu")
+            contestants[f"foolbox, {name}"] = lambda model=model: attack(model, x, y, epsilons=epsilon)[1]
+
+        def agrees(first, second):
+            return abs(int((judge(first).argmax(1) != y).sum() - (judge(second).argmax(1) != y).sum())) <= 2
+
+        self.run("pgd", f"PGD, 10 steps, {len(x)} images", contestants, 21 * len(x) * FORWARD_FLOP, agrees)
+
+    def laplace(self):
+        from laplace import Laplace as TheirLaplace
+
+        training = self.cifar.batches("train", 0, 4000)
+
+        def ours():
+            method = Laplace(100, prior_precision=10.0)
+            return self.probs(predictor_of(self.trained, self.calibration, method, training=training))()
+
+        def theirs(make):
+            fitted = TheirLaplace(make(self.trained), "classification", "last_layer", "kron", prior_precision=10.0)
+            fitted.fit(DataLoader(TensorDataset(*map(torch.cat, zip(*training, strict=True))), 250))
+            return torch.cat([fitted(x, pred_type="glm", link_approx="mc", n_samples=100) for x, _ in self.test])
+
+        contestants = {"ours": ours} | {
+            f"laplace-torch, {name}": functools.partial(theirs, make) for name, make in LAYOUTS.items()
+        }
+        title = f"Laplace: fit on 4,000 images, predict {ROWS}"
+        self.run("laplace", title, contestants, (4000 + ROWS) * FORWARD_FLOP, within(0.003))
+
+    def fit_ours(self, *configs):
+        arguments = f"--config cifar10 --data NPZ --data.path {self.folder / 'subset.npz'} --data.calibration 100"
+        arguments += f" --trainer.max_epochs 1 --trainer.default_root_dir {self.folder} --trainer.accelerator cpu"
+        run = Run(
+            "fit", [*arguments.split(), *configs, "--trainer.enable_progress_bar=0", "--trainer.enable_model_summary=0"]
+        )
+        run.execute()
+        return run.model
+
+    def their_loader(self, workers):
+        rows = self.cifar.content.parts["train"][:TRAINING_ROWS]
+        photos = Transformed(self.cifar.content.inputs[rows].numpy(), self.cifar.content.targets[rows].tolist())
+        return DataLoader(photos, 64, shuffle=True, num_workers=workers)
+
+    def fit_theirs(self, make, workers, members=1):
+        from torch_uncertainty.methods import deep_ensembles
+        from torch_uncertainty.routines import ClassificationRoutine
+        from torch_uncertainty.transforms import RepeatTarget
+
+        net = make() if members == 1 else deep_ensembles([make() for _ in range(members)])
+        options = {"is_ensemble": True, "format_batch_fn": RepeatTarget(members)} if members > 1 else {}
+        recipe = torch.optim.Adam(net.parameters(), 1e-3)
+        routine = ClassificationRoutine(net.train(), 10, nn.CrossEntropyLoss(), optim_recipe=recipe, **options)
+        L.Trainer(max_epochs=1, accelerator="cpu", limit_val_batches=0, **QUIET).fit(
+            routine, self.their_loader(workers)
+        )
+        return net if members == 1 else net.core_models[0]
+
+    def fit_loop(self):
+        net = plain().train()
+        optimizer = torch.optim.Adam(net.parameters(), 1e-3)
+        for x, y in self.their_loader(0):
+            optimizer.zero_grad()
+            F.cross_entropy(net(x), y).backward()
+            optimizer.step()
+        return net
+
+    @torch.no_grad()
+    def learnt_alike(self, first, second):
+        losses = [
+            sum(F.cross_entropy(net.eval()(x), y) for x, y in self.test) / len(self.test) for net in (first, second)
+        ]
+        return abs(losses[0] - losses[1]) < 0.25 and max(losses) < 2
+
+    def epoch(self):
+        contestants = {"ours, through `humble fit`": self.fit_ours, "a straightforward loop": self.fit_loop}
+        for workers in (0, 1):
+            contestants[f"torch-uncertainty, {workers} workers"] = functools.partial(self.fit_theirs, plain, workers)
+        contestants["torch-uncertainty, given our network"] = functools.partial(self.fit_theirs, tuned, 0)
+        self.run(
+            "epoch", f"An epoch of {TRAINING_ROWS} images", contestants, TRAINING_ROWS * STEP_FLOP, self.learnt_alike
+        )
+
+    def members(self):
+        contestants = {"ours, through `humble fit`": functools.partial(self.fit_ours, "--config", "ensemble")}
+        contestants |= {
+            f"torch-uncertainty, {name}": functools.partial(self.fit_theirs, make, 0, 5)
+            for name, make in LAYOUTS.items()
+        }
+        title = f"Training 5 members for an epoch of {TRAINING_ROWS} images"
+        self.run("members", title, contestants, 5 * TRAINING_ROWS * STEP_FLOP, self.learnt_alike)
+
+    def overhead(self):
+        def fit(*callbacks):
+            L.seed_everything(0)
+            module = BaselineCNN()
+            L.Trainer(max_epochs=1, callbacks=list(callbacks), accelerator="cpu", **QUIET).fit(module, datamodule=data)
+            return module.head[0].weight
+
+        data = self.data(validation=0.1)
+        contestants = {
+            "no callback": fit,
+            "SWAG, 20 snapshots": lambda: fit(SWAG(lr="keep", start=0.85)),
+            "the monitor": lambda: fit(UncertaintyMonitor()),
+        }
+        self.run("overhead", "A fit with a callback, over one without", contestants, 0, torch.equal)
+
+    def study(self):
+        """Scaled from the jobs above: nine fits of 20 epochs, one attack, and each method on 18,000 images."""
+
+        def seconds(job, contestant):
+            return list(self.measured[job].values())[contestant].seconds
+
+        epochs, images, attacked = 20 * 50_000 / TRAINING_ROWS, 18_000 / ROWS, 4 * 8000 / len(self.test[0][0])
+        predictions = ("dropout", "variational", "ensemble", "swag")
+        ours = epochs * (4 * seconds("epoch", 0) + seconds("members", 0)) + attacked * seconds("pgd", 0)
+        ours += images * sum(seconds(job, 0) for job in predictions)
+        loop = (
+            epochs * 9 * seconds("epoch", 1)
+            + attacked * seconds("pgd", 1)
+            + images * (50 + 30 + 5 + 30) * seconds("dropout", 1)
+        )
+        print(
+            f"\nThe published study, scaled: ours {ours / 60:.0f} min, a loop {loop / 60:.0f} min, {loop / ours:.2f}x"
+        )
+
+
+class Transformed(Dataset):
+    """CIFAR-10 as torchvision serves it."""
+
+    def __init__(self, images, labels):
+        self.images, self.labels = images, labels
+        self.transform = transforms.Compose(
+            [transforms.RandomHorizontalFlip(), transforms.RandomCrop(32, 4), transforms.ToTensor()]
+        )
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return self.transform(Image.fromarray(self.images[index])), self.labels[index]
+
+
+def within(tolerance):
+    """On the mean absolute difference of probabilities. Where each side draws its own samples, it allows for those."""
+    return lambda first, second: (first - second).abs().mean() < tolerance
+
+
+if __name__ == "__main__":
+    jobs = [
+        "mc_dropout",
+        "variational",
+        "ensemble",
+        "swag_prediction",
+        "pgd",
+        "laplace",
+        "epoch",
+        "members",
+        "overhead",
+        "study",
+    ]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", help="CIFAR-10 as an .npz. Downloaded through torchvision by default.")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
+    options = parser.parse_args()
+    hush()
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(options.data, options.rounds, folder)
+        for job in options.jobs:
+            getattr(bench, job)()
