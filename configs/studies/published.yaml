@@ -39,7 +39,7 @@ runs:
   - {name: Laplace, fit_of: control, config: [laplace], test: *everything}
   - {name: ensemble, config: [ensemble], test: *everything}
   - name: SWAG
-    trainer: {callbacks+: [{class_path: humble_lightning.SWAG, init_args: {start: 10, every: 391}}]}
+    trainer: {callbacks+: [{class_path: humble_lightning.SWAG, init_args: {start: 10}}]}
     test: *everything
   - {name: variational, config: [variational], test: *everything}
   - {name: multi-head, config: [multi_head], test: *everything}

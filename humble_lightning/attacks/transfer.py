@@ -33,7 +33,7 @@ class TransferPGD(PGD):
 
     def __init__(
         self,
-        source: str | Path | nn.Module,
+        source: nn.Module | str | Path,
         epsilon: float | str,
         steps: int = 20,
         cache: str | Path | None = None,

@@ -110,6 +110,7 @@ class DeepEnsemble(Method):
             raise HumbleError("DeepEnsemble(checkpoints=...) trains nothing. Use it with trainer.test or predict.")
         if not trainer.global_step:
             self.load_state(None)
+        internals.hear_sigterm_alone(self.undo, trainer)
         worker_context()  # its imports overlap with the rest of the set-up
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -75,7 +75,7 @@ class UncertaintyMonitor(Predicting):
         conformal: float | Conformal | None = None,
         confidence: float = 0.95,
         shifts: Sequence[str | Shift] = (),
-        ood: str | Path | LightningDataModule | DataLoader | None = None,
+        ood: LightningDataModule | DataLoader | str | None = None,
         training: Any = None,
         names: list[str] | None = None,
         name: str | None = None,

@@ -26,6 +26,7 @@ NOISE = (
     ".*is smaller than the logging interval",
     ".*Checkpoint directory .* exists and is not empty",
     ".*callbacks used to create the checkpoint need to be provided",
+    ".*The dirpath has changed",
     ".*Total length of `list` across ranks is zero",
     ".*Using `DistributedSampler` with the dataloaders",
     ".*Precision .* is not supported by the model summary",

@@ -55,7 +55,7 @@ class Noise(nn.Module, Stored):
     """A fixed disturbance of activations that differs from draw to draw."""
 
     def applied(self, architecture: Architecture, draw: Tensor, touched: Callable[[], None]) -> AbstractContextManager:
-        """Disturbs one forward pass, calling ``touched`` as it does. ``draw`` may be vectorised: only index with it."""
+        """Disturbs one forward pass, calling ``touched`` as it does. ``draw`` is a tensor, maybe vectorised."""
         raise NotImplementedError
 
 

@@ -64,10 +64,17 @@ def export_onnx(predictor: Predictor, path: str | Path, example: Inputs | None =
     with _quiet():
         try:
             program = torch.export.export(flat, tuple(traced.values()), dynamic_shapes=(shapes,), strict=False)
+            # Its checks of types cannot run on vectorised draws, and ONNX would drop them anyway.
+            check = torch.ops.aten._assert_tensor_metadata.default
+            for node in program.graph.find_nodes(op="call_function", target=check):
+                program.graph.erase_node(node)
+            program.graph_module.recompile()
             model = torch.onnx.export(program, input_names=list(traced), output_names=names, verbose=False)
         except HumbleError:
             raise
         except Exception as error:  # torch has no one error for an operation that it cannot export
+            while torch._C._functorch.peek_interpreter_stack():  # a failure inside vmap leaves the process in it
+                torch._C._functorch._vmap_decrement_nesting()
             cause = str(error.__cause__ or error).strip().splitlines()[0]
             raise HumbleError(f"This predictor cannot be written as ONNX: {cause}") from error
     assert model is not None

@@ -126,6 +126,21 @@ def restart_epoch(trainer: Trainer, restore_random_state: Callable[[], None]) ->
         iter(loop._data_fetcher)
 
 
+def hear_sigterm_alone(undo: ExitStack, trainer: Trainer) -> None:
+    """Lightning's handler broadcasts at once, which can cross another collective and hang every rank for good.
+
+    Its training loop tells the other ranks before the next batch anyway.
+    """
+    connector = trainer._signal_connector
+
+    def notice(signum: Any, frame: Any) -> None:
+        if not connector.received_sigterm and trainer.strategy.launcher is not None:
+            trainer.strategy.launcher.kill(signum)
+        connector.received_sigterm = True
+
+    patch(undo, connector, "_sigterm_notifier_fn", notice)
+
+
 def kept_predictions(trainer: Trainer) -> list[list[Any]]:
     """For each loader, the list that ``trainer.predict`` will return."""
     return trainer.predict_loop._predictions if trainer.predict_loop.return_predictions else []

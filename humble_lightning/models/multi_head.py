@@ -56,7 +56,8 @@ class OneHead(Noise):
     def applied(self, architecture: Architecture, draw: Tensor, touched: Callable[[], None]) -> AbstractContextManager:
         def pick(layer: nn.Module, inputs: tuple[Tensor], mean: Tensor) -> Tensor:
             touched()
-            return inputs[0].index_select(0, draw.reshape(1))[0]
+            chosen = torch.arange(len(inputs[0]), device=draw.device) == draw
+            return inputs[0].where(chosen[:, None, None], 0).sum(0)  # indexing would fix the batch size in ONNX
 
         return architecture.layers()["mix"].register_forward_hook(pick)
 

@@ -1,12 +1,13 @@
 """Groups results by threat model: only rows of the same data under the same condition stand together."""
 
+import itertools
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rich import box
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from humble_lightning.digests import digest
@@ -53,24 +54,33 @@ def sections(runs: Sequence[Results]) -> list[Section]:
 def print_results(runs: Sequence[Results], console: Console) -> None:
     """One table, with a part for each condition. The report has every interval; here only the risk's is shown."""
     parts = sections(runs)
-    metrics = list(
-        dict.fromkeys(metric for section in parts for metric in section.metrics(True) if section.threat != "ood")
-    )
-    main = "risk" if "risk" in runs[0].summary["headline"] else "rmse"
-    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for metric in metrics:
-        table.add_column(wording.heading(metric).replace(" and ", " and\n"), justify="right")
-        if metric == main:
-            table.add_column("95% interval", style="dim")
-    for section in parts:
-        table.add_row(Text(f"{section.title}, {section.rows:,} rows", style="bold"))
-        for (name, cells), (results, condition) in zip(section.cells(metrics), section.runs, strict=True):
-            if section.threat == "ood":
-                name += f" (AUROC {results.estimate(condition, 'auroc').value:.3f})"
-            texts = [text for metric, cell in zip(metrics, cells, strict=True) for text in cell[: 1 + (metric == main)]]
-            table.add_row(Text(f"  {name}"), *texts)
-        table.add_section()
-    console.print(table)
+    metrics = list(dict.fromkeys(metric for results in runs for metric in results.summary["headline"]))
+    main = "risk" if "risk" in metrics else "rmse"
+    headings = _with_interval(metrics, main, [(wording.heading(metric), "95% interval") for metric in metrics])
+    bodies = [
+        [[f"  {name}", *_with_interval(metrics, main, cells)] for name, cells in part.cells(metrics)] for part in parts
+    ]
+    wrapped = [[], *(textwrap.wrap(heading, 9) for heading in headings)]
+    height = max(map(len, wrapped))
+    header = list(zip(*([""] * (height - len(lines)) + lines for lines in wrapped), strict=True))
+    widths = [max(map(cell_len, column)) for column in zip(*header, *itertools.chain(*bodies), strict=True)]
+
+    def show(row: Sequence[str], note: str = "", style: str = "") -> None:
+        numbers = (text.rjust(width) for text, width in zip(row[1:], widths[1:], strict=True))
+        console.print(Text("  ".join([set_cell_size(row[0], widths[0]), *numbers]) + note, style), soft_wrap=True)
+
+    console.print()
+    for row in header:
+        show(row, style="bold")
+    for part, body in zip(parts, bodies, strict=True):
+        console.print(Text(f"{part.title}, {part.rows:,} rows", "bold cyan"), soft_wrap=True)
+        for row, (results, name) in zip(body, part.runs, strict=True):
+            show(row, f"AUROC {results.estimate(name, 'auroc').value:.3f}" if part.threat == "ood" else "")
+    console.print()
+
+
+def _with_interval(metrics: Sequence[str], main: str, cells: Sequence[tuple[str, str]]) -> list[str]:
+    return [text for metric, cell in zip(metrics, cells, strict=True) for text in cell[: 1 + (metric == main)]]
 
 
 def _cell(results: Results, condition: str, metric: str) -> tuple[str, str]:

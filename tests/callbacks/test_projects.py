@@ -194,3 +194,21 @@ def test_a_torchvision_resnet():
     ]
     assert watch.predictor.draws.noise.layer == "net.fc"
     assert logged["test_pgd/nll"] > logged["test_clean/nll"]
+
+
+def test_a_module_that_owns_its_data_and_sets_it_up_by_stage():
+    class Owning(Project):
+        def setup(self, stage):
+            if stage == "fit":
+                self.validation, self.net = loader(40, 2), mlp()
+
+        def val_dataloader(self):
+            return self.validation
+
+        def test_dataloader(self):
+            return loader(40, 3)
+
+    module, watch = Owning(net := trained()), monitor()
+    assert trainer(watch).test(module, verbose=False)[0]["test_clean/accuracy"] > 0.8
+    assert module.net is net
+    assert watch.predictor.info["calibration"]["rows"] == 40

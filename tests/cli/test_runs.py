@@ -130,3 +130,24 @@ def test_bad_settings_get_one_clear_error_and_no_training(line, cause):
     with pytest.raises(SystemExit, match=f"(?s)^error: .*{cause}"):
         humble(line)
     assert not list(Path().rglob("epoch*.ckpt"))
+
+
+def test_every_monitor_setting_travels_in_the_checkpoint():
+    Path("c.yaml").write_text("""
+monitor:
+  adapter: {inputs: 0, target: 1}
+  conformal: {coverage: 0.8, method: aps}
+  score: {class_path: BoundaryDistance, init_args: {steps: 3}}
+  shifts: [noise]
+  ood: {class_path: Scraps}
+  attacks:
+    - class_path: AdaptivePGD
+      init_args: {epsilon: 2/255, steps: 1, rows: 9, sweep: [4/255], step_size: 1e-2}
+""")
+    humble(f"fit --config digits --config c.yaml {SMALL} --trainer.max_epochs 1")
+    humble(f"test --ckpt_path {newest('*.ckpt')}")
+    conditions = summary()["conditions"]
+    assert summary()["score"] == "boundary_distance"
+    assert {"adaptive_eps0.0157", "noise_5", "ood"} <= conditions.keys()
+    assert conditions["adaptive"]["settings"]["step_size"] == 0.01
+    assert "set_size" in conditions["clean"]["metrics"]

@@ -86,7 +86,7 @@ elif job == "evaluate":
         found[rows] = run.test(Project(mlp(norm=True)), datamodule=Data(rows), ckpt_path="swag.ckpt", verbose=False)[0]
     run = trainer(Laplace(4), watch, PredictionWriter("rows.csv"), **placed)
     found["rows"] = run.predict(Project(trained()), datamodule=Data(11, batch_size=4))
-    watch.calibration = loader(50, 2)
+    watch = monitor(attacks=[PGD(0.2, 3)], calibration=loader(50, 2))
     found["stream"] = trainer(watch, **placed).test(Project(trained()), DataLoader(Stream(), 4), verbose=False)[0]
     found["stream_rows"] = watch.results[0].conditions["clean"]["rows"]
     run = trainer(monitor(), **placed)
