@@ -147,7 +147,7 @@ class UncertaintyMonitor(Predicting):
             self._built, self._first_epoch, self._validated = None, None, False
             self.load_state(None)
         if stage != "predict":
-            dashboard.lay_out(trainer.loggers, self._settings(trainer, pl_module), task, self.attacks)
+            dashboard.lay_out(trainer.loggers, self._settings(trainer, pl_module), task)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._first_epoch is None:
@@ -283,8 +283,10 @@ class UncertaintyMonitor(Predicting):
 
     def _settings(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
         score = getattr(self.score, "name", self.score) or task_of(trainer).scores[0]
-        own = {"name": self.name, "method": _describe(trainer, module), "score": score, "temperature": self.temperature}
-        return dict(module.hparams) | own | {"deferral": self.gate.deferral, "max_risk": self.gate.max_risk}
+        gate = f"risk {self.gate.max_risk:g}" if self.gate.max_risk else f"defer {self.gate.share:g}"
+        # Capitals sort first, and TensorBoard shows the first five.
+        own = {"Name": self.name or "", "Method": _describe(trainer, module), "Score": score, "Gate": gate}
+        return dict(module.hparams) | own | {"Temperature": self.temperature}
 
 
 def _describe(trainer: Trainer, module: LightningModule) -> str:

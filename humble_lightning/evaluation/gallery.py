@@ -10,7 +10,7 @@ from humble_lightning.evaluation.scorecards import Rows, Scorecard
 from humble_lightning.inference.inputs import Inputs, first_tensor
 from humble_lightning.inference.task import Prediction
 
-SIZE = 15
+SIZE = 12
 SIDE = 96
 
 

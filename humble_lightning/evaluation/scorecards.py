@@ -127,7 +127,7 @@ class ClassificationScorecard(Scorecard, task="classification"):
 
     def caption(self, rows: Rows, row: int, names: list[str] | None) -> str:
         label, target = (int(rows[column][row]) for column in ("label", "target"))
-        said = "nothing" if label < 0 else f"{names[label] if names else label} {rows['confidence'][row]:.0%}"
+        said = "nothing" if label < 0 else f"{names[label] if names else label} ({rows['confidence'][row]:.0%})"
         return f"says {said}\nis {names[target] if names else target}"
 
 

@@ -38,6 +38,11 @@ class Gate:
             check_fraction("max_risk", self.max_risk)
         check_fraction("confidence", self.confidence)
 
+    @property
+    def share(self) -> float:
+        """To defer, where no risk is set."""
+        return DEFAULT_DEFERRAL if self.deferral is None else self.deferral
+
 
 def tuning_rows(count: int) -> Tensor:
     """Marks the calibration rows that may be learnt from when the others back a guarantee.
@@ -83,7 +88,7 @@ def fit_mixture(predictor: Predictor, parts: list[Mixture], gate: Gate, method_t
     if task.conformal:
         notes += task.conformalise(held_out, held_out["target"])
     if gate.max_risk is None:
-        deferral = DEFAULT_DEFERRAL if gate.deferral is None else gate.deferral
+        deferral = gate.share
         predictor.threshold = deferral_threshold(predictor.decide(rows).score, deferral)
     else:
         deferral = None

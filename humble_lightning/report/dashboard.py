@@ -9,7 +9,6 @@ import numpy as np
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from humble_lightning.attacks import PGD
 from humble_lightning.evaluation.results import Results
 from humble_lightning.evaluation.scorecards import Scorecard
 from humble_lightning.inference.task import Task
@@ -17,15 +16,12 @@ from humble_lightning.report import wording
 
 
 @rank_zero_only
-def lay_out(loggers: Sequence[Logger], settings: dict[str, Any], task: Task, attacks: Sequence[PGD]) -> None:
+def lay_out(loggers: Sequence[Logger], settings: dict[str, Any], task: Task) -> None:
     """Comes before Lightning's own hyperparameters, since TensorBoard reads only a run's first."""
     card = Scorecard.of(task)
     tags = [f"test_clean/{metric}" for metric in card.headline]
-    tags += [
-        f"test_{threat}/{m}"
-        for threat in dict.fromkeys(a.condition for a in attacks)
-        for m in ("risk", "wrong_answered")
-    ]
+    # TensorBoard takes the columns of all runs from one of them.
+    tags += ["test_worst/wrong_answered", "test_transfer/risk", "test_pgd/risk", "test_ood/auroc"]
     layout = {
         "Calibration while training": {
             wording.METRICS[metric]: ["Multiline", [f"(member_\\d+/)?val_clean/{metric}($|/)"]]
@@ -65,13 +61,13 @@ def publish(loggers: Sequence[Logger], results: Results, stage: str, step: int) 
             for name, path in figures.items():
                 with Image.open(path) as image:
                     logger.experiment.add_image(
-                        f"{stage}/{name}", np.asarray(image.convert("RGB")), step, dataformats="HWC"
+                        f"{stage}_{name}", np.asarray(image.convert("RGB")), step, dataformats="HWC"
                     )
             lines = [wording.gate_sentence(results.summary), *(results.warnings or ["No check found a fault."])]
             logger.experiment.add_text(f"{stage}/checks", "\n\n".join(map(_as_text, lines)), step)
         elif hasattr(type(logger), "log_image"):  # Weights & Biases
             for name, path in figures.items():
-                logger.log_image(f"{stage}/{name}", [str(path)])  # type: ignore[attr-defined]
+                logger.log_image(f"{stage}_{name}", [str(path)])  # type: ignore[attr-defined]
         elif hasattr(type(experiment := getattr(logger, "experiment", None)), "log_artifacts"):  # MLflow
             experiment.log_artifacts(logger.run_id, str(results.folder / "figures"), stage)  # type: ignore[attr-defined, union-attr]
 

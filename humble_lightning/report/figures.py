@@ -10,7 +10,7 @@ import matplotlib
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, PercentFormatter
 
 from humble_lightning.evaluation.conditions import ATTACKS
 from humble_lightning.evaluation.results import Results
@@ -66,24 +66,30 @@ def _figures(results: Results) -> Iterator[tuple[str, Figure]]:
 
 
 def _axes(title: str, x: str, y: str) -> tuple[Figure, Any]:
+    figure, (axes,) = _panels(title, 1, left=0.14)
+    axes.set(xlabel=x, ylabel=y)
+    return figure, axes
+
+
+def _panels(title: str, count: int, left: float = 0.18, right: float = 0.96) -> tuple[Figure, Any]:
     """With fixed margins: fitting them would draw each figure twice."""
     figure = Figure(figsize=(4.8, 3.6))
-    axes: Any = figure.add_axes((0.14, 0.14, 0.82, 0.77))
-    axes.set(xlabel=x, ylabel=y)
-    axes.set_title(title, y=1.01)
-    return figure, axes
+    margins = {"left": left, "right": right, "top": 0.91, "bottom": 0.14}
+    panels = figure.subplots(count, sharex=True, squeeze=False, gridspec_kw=margins)[:, 0]
+    panels[0].set_title(title, y=1.02)
+    return figure, panels
 
 
 def _main_conditions(results: Results) -> dict[str, str]:
     """The first of each threat, with its label."""
     shown = {name: results.conditions[name] for name in COLOURS if name in results.conditions}
-    return {name: wording.title(condition).rsplit(", ", 1)[0] for name, condition in shown.items()}
+    return {name: ", ".join(wording.title(condition).split(", ")[:2]) for name, condition in shown.items()}
 
 
 def _reliability(results: Results) -> Figure:
     curve = results.summary["reliability"]
-    figure, axes = _axes("Reliability, with 95% intervals and row counts", *curve["axes"])
-    axes.plot([0, 1], [0, 1], color="0.6", linestyle="--", label="Perfect calibration")
+    figure, axes = _axes("Reliability: 95% intervals, row counts, and the ideal", *curve["axes"])
+    axes.plot([0, 1], [0, 1], color="0.6", linestyle="--")
     observed = np.array([rate_estimate(*pair) for pair in zip(curve["hits"], curve["rows"], strict=True)]).reshape(
         -1, 3
     )
@@ -92,7 +98,6 @@ def _reliability(results: Results) -> Figure:
     for stated, rows in zip(curve["stated"], curve["rows"], strict=True):
         axes.text(stated, -0.13, f"{rows:.0f}", rotation=90, ha="center", va="bottom", fontsize=7, color="0.35")
     axes.set(xlim=(0, 1.03), ylim=(-0.15, 1.03), yticks=np.linspace(0, 1, 6))
-    axes.legend(loc="upper left")
     return figure
 
 
@@ -119,29 +124,28 @@ def _scores(results: Results) -> Figure | None:
     scores = {name: (values := results.rows[name]["score"].double().numpy())[np.isfinite(values)] for name in labels}
     if not len(scores["clean"]):
         return None
-    figure, axes = _axes(
-        "Scores; right of the line is deferred",
-        f"Score ({results.summary['score']}); larger is less sure",
-        "Share of rows",
-    )
+    figure, panels = _panels("Scores; right of the dashed threshold is deferred", len(scores), left=0.06)
     every = np.concatenate(list(scores.values()))
     low, high = every.min(), every.max()
     if low >= 0 and high > 100 * np.quantile(scores["clean"], 0.1) and high > 0:
-        low = max(np.quantile(scores["clean"], 0.01), high * 1e-9)
-        edges = np.geomspace(low, high, 31)
-        axes.set_xscale("log")
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        axes.minorticks_off()
+        edges = np.geomspace(max(np.quantile(scores["clean"], 0.01), high * 1e-9), high, 31)
+        panels[0].set_xscale("log")
+        panels[0].xaxis.set_major_locator(LogLocator(numticks=6))
+        panels[0].xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        panels[0].minorticks_off()
     else:
         edges = np.linspace(low, high if high > low else low + 1, 31)
-    for name, values in scores.items():
-        shares = np.histogram(values.clip(edges[0], edges[-1]), edges)[0] / max(1, len(values))
-        axes.stairs(shares, edges, color=COLOURS[name], label=labels[name], linewidth=1.4)
-    if math.isfinite(threshold):
-        axes.axvline(threshold, color="black", linestyle="--", linewidth=1, label="Threshold")
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.set_ylim(0, axes.get_ylim()[1] * 1.3)  # room for the legend
-    axes.legend(loc="upper left")
+    for axes, (name, values) in zip(panels, scores.items(), strict=True):
+        counts = np.histogram(values.clip(edges[0], edges[-1]), edges)[0]
+        axes.stairs(counts, edges, color=COLOURS[name], fill=True)
+        axes.set(yticks=[], ylim=(0, 1.5 * max(1, counts.max())))
+        deferred = results.estimate(name, "deferral").value
+        axes.text(
+            0.01, 0.98, f"{labels[name]}: {deferred:.0%} deferred", transform=axes.transAxes, va="top", fontsize=8
+        )
+        if math.isfinite(threshold):
+            axes.axvline(threshold, ymax=0.68, color="black", linestyle="--", linewidth=1)
+    panels[-1].set_xlabel(f"Score ({results.summary['score']}); larger is less sure")
     return figure
 
 
@@ -161,30 +165,24 @@ def _split(results: Results) -> Figure | None:
 
 
 def _by_epsilon(results: Results) -> Figure | None:
-    lines: dict[tuple[str, str], list[tuple[float, str]]] = {}
-    for name, condition in results.conditions.items():
-        if condition["threat"] in ATTACKS:
-            settings = condition["settings"]
-            lines.setdefault((condition["threat"], settings["norm"]), [(0.0, "clean")]).append(
-                (settings["epsilon"], name)
-            )
-    if not lines:
+    attacked = {name: each for name, each in results.conditions.items() if each["threat"] in ATTACKS}
+    if not attacked:
         return None
-    norm = next(iter(lines))[1]  # budgets of two norms share no axis
-    settings = results.conditions[next(iter(lines.values()))[1][1]]["settings"]
-    figure, axes = _axes("Risk against the attacker's budget", "Epsilon", "Error rate among answered")
-    for (threat, own), points in lines.items():
-        if own == norm:
-            _line(axes, results, sorted(points), "risk", color=COLOURS[threat], label=wording.THREATS[threat])
-    ticks = sorted({epsilon for (_, own), points in lines.items() for epsilon, _ in points if own == norm})
-    axes.set_xticks(
-        ticks, [wording.budget(settings | {"epsilon": tick}).split()[1].removesuffix("/255") for tick in ticks]
-    )
-    axes.set_xlabel(
-        f"Epsilon, {wording.budget(settings).split()[0]}" + ", in 255ths" * ("/" in wording.budget(settings))
-    )
-    axes.set_ylim(0, None)
-    axes.legend()
+    first = next(iter(attacked.values()))["settings"]
+    lines: dict[str, list[tuple[float, str]]] = {}
+    for name, condition in attacked.items():
+        if condition["settings"]["norm"] == first["norm"]:  # budgets of two norms share no axis
+            lines.setdefault(condition["threat"], [(0.0, "clean")]).append((condition["settings"]["epsilon"], name))
+    figure, panels = _panels("Against the attacker's budget", 2)
+    for axes, metric in zip(panels, ("wrong_answered", "risk"), strict=True):
+        for threat, points in lines.items():
+            _line(axes, results, sorted(points), metric, color=COLOURS[threat], label=wording.THREATS[threat])
+        axes.set(ylim=(0, None), ylabel=wording.METRICS[metric].replace(" and ", " and\n"))
+    ticks = sorted({epsilon for points in lines.values() for epsilon, _ in points})
+    texts = [wording.budget(first | {"epsilon": tick}).split() for tick in ticks]
+    panels[1].set_xticks(ticks, [size.removesuffix("/255") for _, size in texts])
+    panels[1].set_xlabel(f"Epsilon, {texts[0][0]}" + ", in 255ths" * ("/" in texts[0][1]))
+    panels[0].legend(loc="upper left")
     return figure
 
 
@@ -196,14 +194,12 @@ def _by_severity(results: Results) -> Figure | None:
         )
     if not lines:
         return None
-    figure = Figure(figsize=(4.8, 3.6))
+    figure, panels = _panels("Under growing shift", 3, right=0.77)
     metrics = [*results.summary["headline"][:2], "deferral"]
-    panels = figure.subplots(3, sharex=True, gridspec_kw={"left": 0.14, "right": 0.77, "top": 0.91, "bottom": 0.14})
     for axes, metric in zip(panels, metrics, strict=True):
         for shift, points in lines.items():
             _line(axes, results, points, metric, label=shift)
         axes.set_ylabel(wording.METRICS[metric])
-    panels[0].set_title("Under growing shift", y=1.03)
     panels[0].legend(loc="upper left", bbox_to_anchor=(1, 1))
     panels[-1].set(xlabel="Severity", xticks=range(6))
     return figure
@@ -222,13 +218,13 @@ def _gallery(title: str, images: list[tuple[str, torch.Tensor]]) -> Figure:
     axes = figure.add_axes((0.02, 0.0, 0.96, 0.91))
     axes.set_title(title, y=1.01)
     for number, (caption, image) in enumerate(images):
-        left, top = number % 5, number // 5 * 1.2
+        left, top = number % 4, number // 4 * 1.2
         pixels = image.expand(3, -1, -1).permute(1, 2, 0).clamp(0, 1)
-        wide, high = (0.4 * side / max(pixels.shape[:2]) for side in (pixels.shape[1], pixels.shape[0]))
+        wide, high = (share / max(pixels.shape[:2]) for share in (0.3 * pixels.shape[1], 0.38 * pixels.shape[0]))
         extent = (left + 0.5 - wide, left + 0.5 + wide, top + 0.4 + high, top + 0.4 - high)
-        axes.imshow(pixels, extent=extent, interpolation="nearest")
-        text = "\n".join(line if len(line) <= 21 else f"{line[:15]}…{line[-5:]}" for line in caption.splitlines())
-        axes.text(left + 0.5, top + 0.84, text, ha="center", va="top", fontsize=6)
-    axes.set(xlim=(0, 5), ylim=(3.6, 0))
+        axes.imshow(pixels, extent=extent, aspect="auto", interpolation="nearest")
+        text = "\n".join(line if len(line) <= 19 else f"{line[:12]}…{line[-6:]}" for line in caption.splitlines())
+        axes.text(left + 0.5, top + 0.82, text, ha="center", va="top", fontsize=8)
+    axes.set(xlim=(0, 4), ylim=(3.6, 0))
     axes.set_axis_off()
     return figure

@@ -48,7 +48,12 @@ def sections(runs: Sequence[Results]) -> list[Section]:
             key = digest([results.summary["data"], condition["threat"], condition["settings"], condition["rows"]])
             section = Section(wording.title(condition), condition["threat"], condition["rows"], condition["settings"])
             found.setdefault(key, section).runs.append((results, name))
-    return sorted(found.values(), key=lambda section: list(wording.THREATS).index(section.threat))
+    return sorted(found.values(), key=_place)
+
+
+def _place(section: Section) -> tuple[int, bool, float]:
+    settings = section.settings
+    return list(wording.THREATS).index(section.threat), settings.get("norm") == "l2", settings.get("epsilon", 0)
 
 
 def print_results(runs: Sequence[Results], console: Console) -> None:

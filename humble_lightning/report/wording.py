@@ -43,7 +43,7 @@ EXPLANATIONS = {
     "worst": "Each row's worst outcome when clean or under any attack that was run within this budget.",
     "transfer": "Made on a separately trained model, by an attacker who cannot see these weights.",
     "pgd": "The attacker sees every draw, and ignores the gate.",
-    "adaptive": "The attacker sees every draw and the gate, and looks for wrong answers that pass it.",
+    "adaptive": "The attacker sees the gate too, and seeks wrong answers that pass it. Rows it cannot fool stay clean.",
     "ood": "Inputs from other data, which should be deferred. FPR is the share that pass when 95% of clean ones do.",
     "shift": "Corrupted images. Severity runs from 1 to 5.",
 }

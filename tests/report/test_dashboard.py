@@ -30,8 +30,8 @@ def test_figures_scalars_and_hyperparameters_arrive_at_the_checkpoints_step():
     (point,) = events.Scalars("test_pgd/risk")
     assert (point.step, point.value) == (16, logged["test_pgd/risk"])
     figures = "reliability risk_coverage scores uncertainty_split risk_by_epsilon shift deferred confidently_wrong"
-    assert events.Tags()["images"] == other.keys == [f"test/{name}" for name in figures.split()]
-    assert events.Images("test/reliability")[0].step == 16
+    assert events.Tags()["images"] == other.keys == [f"test_{name}" for name in figures.split()]
+    assert events.Images("test_reliability")[0].step == 16
     experiment = metadata.parse_experiment_plugin_data(events.PluginTagToContent("hparams")[metadata.EXPERIMENT_TAG])
     assert "test_pgd/risk" in [info.name.tag for info in experiment.metric_infos]
     page = (watch.folder / "report.html").read_text()
