@@ -22,7 +22,7 @@ for fold in range(options.folds):
             f"--trainer.default_root_dir {folder} --trainer.enable_progress_bar false --monitor.report false".split()
         )
         data = ["--data.path", options.table, "--data.test_rows", options.test_rows, "--data.fold", str(fold)]
-        data += ["--data.validation", "0.1", "--trainer.check_val_every_n_epoch", "1000"] * options.validate
+        data += ["--data.validation", "0.1", "--trainer.limit_val_batches", "0"] * options.validate
         fit = Run(
             "fit",
             [
@@ -31,7 +31,7 @@ for fold in range(options.folds):
                 *data,
                 "--seed_everything",
                 str(fold),
-                "--trainer.enable_model_summary=0",
+                "--trainer.enable_model_summary=false",
                 *shared,
                 *overrides,
             ],

@@ -189,11 +189,11 @@ class Bench:
     def laplace(self):
         from laplace import Laplace as TheirLaplace
 
-        training = self.cifar.batches("train", 0, 4000)
+        training, module = self.cifar.batches("train", 0, 4000), self.trained
 
         def ours():
             method = Laplace(100, prior_precision=10.0)
-            return self.probs(predictor_of(self.trained, self.calibration, method, training=training))()
+            return self.probs(predictor_of(module, self.calibration, method, training=training))()
 
         def theirs(make):
             fitted = TheirLaplace(make(self.trained), "classification", "last_layer", "kron", prior_precision=10.0)
@@ -210,7 +210,13 @@ class Bench:
         arguments = f"--config cifar10 --data NPZ --data.path {self.folder / 'subset.npz'} --data.calibration 100"
         arguments += f" --trainer.max_epochs 1 --trainer.default_root_dir {self.folder} --trainer.accelerator cpu"
         run = Run(
-            "fit", [*arguments.split(), *configs, "--trainer.enable_progress_bar=0", "--trainer.enable_model_summary=0"]
+            "fit",
+            [
+                *arguments.split(),
+                *configs,
+                "--trainer.enable_progress_bar=false",
+                "--trainer.enable_model_summary=false",
+            ],
         )
         run.execute()
         return run.model

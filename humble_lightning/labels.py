@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from humble_lightning.errors import HumbleError
@@ -34,16 +33,21 @@ def class_indices(target: Any, scores: Tensor) -> Tensor:
     if target.is_floating_point() and (target != target.round()).any():
         raise HumbleError('The targets are not whole numbers. For regression, declare output="mean" or a sibling.')
     target = target.long()
-    if (outside := (target < 0) | (target >= classes)).any():
+    lowest, highest = map(int, target.aminmax()) if len(target) else (0, 0)
+    if lowest < 0 or highest >= classes:
         raise HumbleError(
-            f"The label {int(target[outside][0])} is outside the {classes} classes that the model predicts "
+            f"The label {lowest if lowest < 0 else highest} is outside the {classes} classes that the model predicts "
             f"(0 to {classes - 1})."
         )
     return target
 
 
-@torch.no_grad()
 def check_probabilities(probs: Tensor, context: str) -> None:
     """Rows with NaN pass: they are counted elsewhere. The slack admits half precision."""
+    if not probs.numel():
+        return
+    lowest, highest = (probs @ probs.new_ones(probs.shape[-1])).aminmax()
+    if lowest.item() > 0.98 and highest.item() < 1.02 and probs.amin().item() >= 0:
+        return  # the usual case, in few operations
     if (probs < 0).any() or ((probs.sum(-1) - 1).abs().nan_to_num(nan=0) > 0.02).any():
         raise HumbleError(f"{context} the values are not probabilities: a row is negative or does not sum to 1.")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from humble_lightning.callbacks.method import Context, Method
 from humble_lightning.errors import HumbleError, check_count, check_positive
 from humble_lightning.inference.classification import Classification
-from humble_lightning.inference.draws import Draws, NetworkDraws, Noise, nearly_equal
+from humble_lightning.inference.draws import Draws, NetworkDraws, Noise, fastest_layout, nearly_equal
 from humble_lightning.inference.gradients import differentiating
 from humble_lightning.inference.inputs import Inputs, take_rows
 from humble_lightning.inference.network import Architecture, Network, layers_in_call_order
@@ -35,32 +35,40 @@ class LastLayerNoise(Noise):
     curvature: Tensor
     moments: Tensor
     input_basis: Tensor
+    weight_variances: Tensor
     output_basis: Tensor | None
 
     def __init__(self, layer: str, prior: float, bias: bool, **tensors: Tensor | None) -> None:
         super().__init__()
-        self.layer, self.prior, self.bias = layer, prior, bias
+        self.layer, self.bias, self.stored = layer, bias, list(tensors)
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor)
+        self.set_prior(prior)
+
+    def set_prior(self, prior: float) -> None:
+        self.prior = prior
+        self.register_buffer("weight_variances", 1 / (self.moments[:, None] * self.curvature + prior))
 
     def variances(self, features: Tensor) -> Tensor:
         """Of each row's outputs, along ``G``'s eigenvectors."""
-        variances = (features @ self.input_basis).square() @ (self.moments[:, None] * self.curvature + self.prior) ** -1
+        variances = (features.to(self.moments) @ self.input_basis).square() @ self.weight_variances
         return variances + 1 / (self.curvature + self.prior) if self.bias else variances
 
-    def offsets(self, features: Tensor, normals: Tensor) -> Tensor:
-        offsets = (self.variances(features.to(self.moments)) + 1e-30).sqrt() * normals
+    def offsets(self, variances: Tensor, normals: Tensor) -> Tensor:
+        offsets = (variances + 1e-30).sqrt() * normals
         return offsets if self.output_basis is None else offsets @ self.output_basis.T
 
     def applied(self, architecture: Architecture, draw: Tensor, touched: Callable[[], None]) -> AbstractContextManager:
         def disturb(layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+            variances = self.variances(inputs[0])
             touched()
-            return outputs + self.offsets(inputs[0], self.normals.index_select(0, draw.reshape(1))).to(outputs.dtype)
+            return outputs + self.offsets(variances, self.normals.index_select(0, draw.reshape(1))).to(outputs.dtype)
 
         return architecture.layers()[self.layer].register_forward_hook(disturb)
 
     def arguments(self) -> dict[str, Any]:
-        return {"layer": self.layer, "prior": self.prior, "bias": self.bias, **self._buffers}
+        tensors = {name: getattr(self, name) for name in self.stored}
+        return {"layer": self.layer, "prior": self.prior, "bias": self.bias, **tensors}
 
 
 class Laplace(Method):
@@ -100,13 +108,14 @@ class Laplace(Method):
             input_basis=input_basis,
             output_basis=output_basis,
         ).to(network.reference.device, torch.float32)
-        noise.prior = self.prior_precision or head.best_prior(noise, context)
+        noise.set_prior(self.prior_precision or head.best_prior(noise, context))
         return NetworkDraws(network, self.samples, noise=noise)
 
 
 class _Head:
-    def __init__(self, network: Network, name: str, task: Any) -> None:
-        self.network, self.name, self.task = network, name, task
+    def __init__(self, network: Network, name: str, context: Context) -> None:
+        self.network, self.name, self.laid_out = network, name, fastest_layout(network, context.inputs)
+        self.task: Any = context.task
         self.layer: Any = network.architecture.layers()[name]
 
     def run(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -118,7 +127,7 @@ class _Head:
             return seen[-1][1].clone()
 
         with differentiating(), self.layer.register_forward_hook(record):
-            outputs = self.network(inputs)
+            outputs = self.network(self.laid_out(inputs))
         return *seen[-1], outputs
 
     def gives_prediction(self, inputs: Inputs) -> bool:
@@ -159,9 +168,10 @@ class _LogitHead(_Head):
         for inputs, target in context.tuning_batches(TUNING_ROWS):
             features, logits, _ = self.run(inputs)
             target = self.task.targets(target, {"log_probs": _log_probs(logits[None])[0]})
-            for noise.prior in losses:
-                logs = _log_probs(logits + noise.offsets(features, noise.normals[:, None]))
-                losses[noise.prior] -= float(logs[:, torch.arange(len(target)), target].logsumexp(0).nansum())
+            for prior in losses:
+                noise.set_prior(prior)
+                logs = _log_probs(logits + noise.offsets(noise.variances(features), noise.normals[:, None]))
+                losses[prior] -= float(logs[:, torch.arange(len(target)), target].logsumexp(0).nansum())
         return min(losses, key=losses.__getitem__)
 
 
@@ -211,7 +221,7 @@ def _head(network: Network, context: Context, name: str | None) -> _Head:
     linear = [each for each in reversed(order) if isinstance(layers[each], nn.Linear) and order.count(each) == 1]
     kind = _LogitHead if isinstance(context.task, Classification) else _MeanHead
     for candidate in linear if name is None else [name] * (name in linear):
-        if (head := kind(network, candidate, context.task)).gives_prediction(inputs):
+        if (head := kind(network, candidate, context)).gives_prediction(inputs):
             return head
     raise HumbleError(
         "Laplace needs a Linear layer that runs once and gives the prediction, "

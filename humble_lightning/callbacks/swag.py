@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from humble_lightning.callbacks.method import Context, Method
 from humble_lightning.errors import HumbleError, check_count, check_fraction, check_positive
 from humble_lightning.files import unused
-from humble_lightning.inference.draws import Draws, NetworkDraws
+from humble_lightning.inference.draws import Draws, NetworkDraws, fastest_layout
 from humble_lightning.inference.network import Network, plain_name
 from humble_lightning.inference.swag import SWAGMoments, batch_norm_statistics, learning_batch_norms
 from humble_lightning.integration import internals
@@ -67,7 +67,8 @@ class SWAG(Method):
             raise HumbleError(self._too_few(context.sources.trainer))
         batches = []
         if self._norms:
-            batches = [inputs for inputs, _ in context.sources.training_batches(self.refresh_rows)]
+            laid_out = fastest_layout(network, context.inputs)
+            batches = [laid_out(inputs) for inputs, _ in context.sources.training_batches(self.refresh_rows)]
 
         def sample() -> dict[str, Tensor]:
             weights = self.moments.sample(context.generator, self.scale)

@@ -1,7 +1,9 @@
 """Follows a validation or test loop batch by batch, for one loader each."""
 
+from array import array
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
@@ -24,7 +26,8 @@ class Watcher:
     def __init__(self, trainer: Trainer, loader: Any, task: Task) -> None:
         self.trainer, self.task, self.shard = trainer, task, Shard(trainer, loader)
         self.spy = StepSpy(trainer, trainer.lightning_module, adapter_of(trainer), task.paired)
-        self.fingerprints = [torch.empty(0, dtype=torch.int64)]
+        # One growing block: a small tensor kept for each batch would pin the heap between the large ones.
+        self.fingerprints = array("q")
 
     def before(self, batch: Any) -> None:
         # Copied, because a step may change its batch in place.
@@ -43,7 +46,7 @@ class Watcher:
         raise NotImplementedError
 
     def all_fingerprints(self) -> Tensor:
-        return torch.cat(self.shard.gather(self.trainer, torch.cat(self.fingerprints)))
+        return torch.cat(self.shard.gather(self.trainer, torch.from_numpy(np.array(self.fingerprints, dtype=np.int64))))
 
 
 class FitWatcher(Watcher):
@@ -57,10 +60,10 @@ class FitWatcher(Watcher):
     def measure(self, inputs: Inputs, target: Any, positions: Tensor) -> None:
         outputs, rows = self.spy.outputs(inputs), slice(len(positions))
         if self.fingerprint:
-            if len(self.fingerprints) == 1:
+            if not self.fingerprints:
                 with own_randomness(outputs.device):
                     inspect_outputs(self.spy.architecture, self.task, take_rows(inputs, slice(16)))
-            self.fingerprints.append(row_fingerprints(inputs)[rows])
+            self.fingerprints.extend(row_fingerprints(inputs)[rows].tolist())
         self._pending.append((outputs[rows], target_tensor(target, outputs)[rows]))
         if len(self._pending) * outputs.numel() > PENDING_LIMIT:
             self._flush()
@@ -90,7 +93,7 @@ class TestWatcher(Watcher):
         self.spy.reusable = False
         self.evaluator.predictor.inputs.observe(inputs)
         inputs, target = take_rows((inputs, target), slice(len(positions)))
-        self.fingerprints.append(self.evaluator.update(inputs, target, positions))
+        self.fingerprints.extend(self.evaluator.update(inputs, target, positions).tolist())
 
     def results(self, unfamiliar: Rows | None, **about: Any) -> Results:
         tallies = self.shard.gather(self.trainer, self.evaluator.tally())

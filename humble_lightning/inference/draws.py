@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from humble_lightning.inference.inputs import Inputs, first_tensor, row_count, take_rows
+from humble_lightning.inference.inputs import Inputs, channels_last, first_tensor, map_tensors, row_count, take_rows
 from humble_lightning.inference.network import Architecture, Network, Tensors
 from humble_lightning.inference.stored import Stored
 
 log = logging.getLogger(__name__)
 
-# The most numbers in one activation of a vectorised pass. Small on a CPU, where it pays to stay in the cache.
-ACTIVATION_LIMIT = {"cpu": 2**22, "accelerator": 2**26}
+# The most numbers in one activation of a pass. Small on a CPU, where it pays to stay in the cache.
+ACTIVATION_LIMIT = {"cpu": 6 * 2**20, "accelerator": 2**26}
 # Weight samples beyond this many bytes wait in host memory.
 DEVICE_WEIGHT_LIMIT = 2**30
 
@@ -94,7 +94,7 @@ class NetworkDraws(Draws):
         for draw, sample in enumerate(samples):
             for name, tensor in sample.items():
                 if name not in stacked:
-                    like = torch.empty_like(network.weights[name], device="meta")  # keeps channels-last
+                    like = torch.empty_like(network.weights[name], device="meta")  # keeps its memory layout
                     stacked[name] = torch.empty_strided(
                         (count, *like.shape), (like.numel(), *like.stride()), dtype=like.dtype
                     )
@@ -103,25 +103,43 @@ class NetworkDraws(Draws):
 
     def forward(self, inputs: Inputs) -> Tensor:
         with self.base.architecture.evaluating():
-            return self._vectorised(inputs) if self.plan["vectorise"] else self._loop(inputs, range(self.count))
+            if torch.compiler.is_exporting():
+                return (
+                    self._map(inputs, slice(None)) if self.plan["vectorise"] else self._loop(inputs, range(self.count))
+                )
+            return self._in_chunks(self.laid_out(inputs))
+
+    def laid_out(self, inputs: Inputs) -> Inputs:
+        """The same inputs, in the memory layout that runs fastest."""
+        turn = self.plan.get("channels_last") and first_tensor(inputs).is_cpu
+        return map_tensors(channels_last, inputs) if turn else inputs
 
     @torch.no_grad()
     def prepare(self, inputs: Inputs) -> None:
-        """Vectorises where that runs and gives the loop's result; layers before the first difference then run once."""
-        inputs = take_rows(inputs, slice(2))
-        overrides = self._overrides.as_dict()
+        """Takes each faster way that runs and gives the plain loop's result.
+
+        Vectorised, the layers before the first difference run once. Channels-last about halves a CNN's time on a CPU.
+        """
+        inputs, overrides = take_rows(inputs, slice(2)), self._overrides.as_dict()
         first = {name: tensor[0].to(self.base.reference.device) for name, tensor in overrides.items()}
         with self.base.architecture.evaluating():
-            self._one(inputs, self._indices()[0], first)  # what is made once and kept must not be measured
+            probed = range(min(2, self.count))
+            expected = self._loop(inputs, probed)
             with _Meter(first.values()) as meter:
                 self._one(inputs, self._indices()[0], first, meter.touch)
-            rows = row_count(inputs)
             # Vectorised convolution weights are slower than a loop.
             vectorise = self.count > 1 and not self._overrides.on_host and all(t.ndim < 3 for t in first.values())
-            vectorise = vectorise and self._vectorising_agrees(inputs)
+            vectorise = vectorise and _agrees(lambda: self._map(inputs, slice(2)), expected)
+            turned = map_tensors(channels_last, inputs)
+            turn = first_tensor(inputs).ndim == 4 and _agrees(
+                lambda: self._map(turned, slice(2)) if vectorise else self._loop(turned, probed), expected
+            )
+        size, rows = first_tensor(inputs).numel(), row_count(inputs)
         self.plan = {
             "vectorise": vectorise,
-            "widest": meter.widest / first_tensor(inputs).numel(),
+            "channels_last": turn,
+            "widest": meter.widest / size,
+            "widest_shared": meter.widest_shared / size,
             "footprint": (meter.shared * (1 if vectorise else self.count) + meter.separate * self.count) // rows,
         }
 
@@ -167,25 +185,22 @@ class NetworkDraws(Draws):
         overrides = {name: tensor[draws] for name, tensor in self._overrides.as_dict().items()}
         return torch.vmap(lambda draw, own: self._one(inputs, draw, own))(self._indices()[draws], overrides)
 
-    def _vectorised(self, inputs: Inputs) -> Tensor:
-        if torch.compiler.is_exporting():
-            return self._map(inputs, slice(None))
-        tensor = first_tensor(inputs)
+    def _in_chunks(self, inputs: Inputs) -> Tensor:
+        tensor, vectorise = first_tensor(inputs), self.plan["vectorise"]
         limit = ACTIVATION_LIMIT["cpu" if tensor.is_cpu else "accelerator"]
-        pairs = max(1, int(limit / max(1, self.plan["widest"] * tensor.shape[1:].numel())))
+        pairs, rows = (
+            max(1, int(limit / max(1, self.plan.get(key, 0) * tensor.shape[1:].numel())))
+            for key in ("widest", "widest_shared")
+        )
         # Rows are split before draws, since each group of draws runs the shared layers again.
-        draws, rows = min(pairs, self.count), max(1, pairs // self.count)
+        draws, rows = min(pairs, self.count), min(rows, max(1, pairs // self.count) if vectorise else pairs)
+        if not vectorise and not tensor.is_cpu:
+            rows = max(1, len(tensor))  # it fitted in training, and waiting weights should move only once
         parts = [take_rows(inputs, slice(start, start + rows)) for start in range(0, max(1, len(tensor)), rows)]
+        if not vectorise:
+            return _join([self._loop(part, range(self.count)) for part in parts], 1)
         groups = [slice(start, start + draws) for start in range(0, self.count, draws)]
         return _join([_join([self._map(part, group) for group in groups], 0) for part in parts], 1)
-
-    def _vectorising_agrees(self, inputs: Inputs) -> bool:
-        try:
-            mapped = self._map(inputs, slice(2))
-        except (RuntimeError, ValueError, TypeError, NotImplementedError) as error:
-            log.debug("Draws run in a loop, since vmap fails: %s", error)
-            return False
-        return nearly_equal(mapped, self._loop(inputs, range(2)))
 
 
 class Union(Draws):
@@ -217,6 +232,13 @@ class Union(Draws):
         return {"members": self.members}
 
 
+def fastest_layout(network: Network, inputs: Inputs) -> Callable[[Inputs], Inputs]:
+    """For methods that run the network themselves."""
+    plain = NetworkDraws(network)
+    plain.prepare(inputs)
+    return plain.laid_out
+
+
 def unite(members: Sequence[Draws]) -> Draws:
     """Plain networks become overrides of the first, so that the layers they share can run once."""
     if not all(type(member) is NetworkDraws and member.count == 1 for member in members):
@@ -239,6 +261,14 @@ def nearly_equal(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first, second, rtol=0, atol=tolerance * scale + 1e-7, equal_nan=True)
 
 
+def _agrees(attempt: Callable[[], Tensor], expected: Tensor) -> bool:
+    try:
+        return nearly_equal(attempt(), expected)
+    except (RuntimeError, ValueError, TypeError, NotImplementedError, AssertionError) as error:
+        log.debug("A faster way to run the draws fails: %s", error)
+        return False
+
+
 def _join(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
@@ -250,7 +280,7 @@ class _Meter(TorchFunctionMode):
         super().__init__()
         self.overrides = {id(tensor) for tensor in overrides}
         self.diverged = False
-        self.shared = self.separate = self.widest = 0
+        self.shared = self.separate = self.widest = self.widest_shared = 0
 
     def touch(self) -> None:
         self.diverged = True
@@ -264,4 +294,5 @@ class _Meter(TorchFunctionMode):
                 self.widest = max(self.widest, result.numel())
             else:
                 self.shared += result.numel()
+                self.widest_shared = max(self.widest_shared, result.numel())
         return result

@@ -55,6 +55,11 @@ def to_device(inputs: Inputs, device: torch.device | str) -> Inputs:
     return map_tensors(lambda tensor: tensor.to(device), inputs)
 
 
+def channels_last(tensor: Tensor) -> Tensor:
+    """Written with ``permute``, which unlike ``memory_format`` works under vmap. Only images change."""
+    return tensor.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor
+
+
 def join_rows(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
 

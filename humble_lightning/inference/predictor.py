@@ -11,10 +11,13 @@ from humble_lightning.errors import HumbleError, check_choice
 from humble_lightning.inference.classification import Classification
 from humble_lightning.inference.conformal import Conformal
 from humble_lightning.inference.draws import Draws
-from humble_lightning.inference.inputs import Inputs, InputSpec, map_tensors
+from humble_lightning.inference.inputs import Inputs, InputSpec, join_rows, map_tensors
 from humble_lightning.inference.regression import Regression
 from humble_lightning.inference.stored import Stored
 from humble_lightning.inference.task import Mixture, Prediction, Task, at_least_float32
+
+# Mixing makes many passes over the outputs, so on a CPU it takes as many at a time as stay in the cache.
+MIX_LIMIT = 2**19
 
 
 class Score(Stored):
@@ -104,6 +107,11 @@ class Predictor(nn.Module, Stored):
             with torch.autocast(reference.device.type, enabled=False):
                 return self.mixture(inputs)
         outputs = at_least_float32(self.draws(inputs))
+        if torch.compiler.is_exporting() or outputs.numel() <= MIX_LIMIT or not outputs.is_cpu:
+            return self._mix(outputs)
+        return join_rows([self._mix(part) for part in outputs.split(max(1, MIX_LIMIT // outputs[:, 0].numel()), 1)])
+
+    def _mix(self, outputs: Tensor) -> Mixture:
         return self.task.mix(outputs, self.draws.own(outputs), self.score_name)
 
     def observe(self, inputs: Inputs) -> Mixture:

@@ -1,7 +1,6 @@
 """Predictions as named columns, at a few numbers a row."""
 
 import csv
-import math
 from array import array
 from collections.abc import Iterator, Mapping, MutableSequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import Tensor
 from humble_lightning.files import atomic
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+CHUNK_ROWS = 16_384
 
 
 class Table:
@@ -27,8 +27,15 @@ class Table:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """In input order."""
-        for index, row in enumerate(np.argsort(self.columns.get("index", []), kind="stable")):
-            yield {name: values[row] for name, values in self.columns.items()} | {"index": index}
+        for chunk in self._chunks():
+            yield from (dict(zip(self.columns, row, strict=True)) for row in zip(*chunk, strict=True))
+
+    def _chunks(self) -> Iterator[list[list[Any]]]:
+        order = np.argsort(self.columns.get("index", []), kind="stable")
+        for start in range(0, len(order), CHUNK_ROWS):
+            rows = order[start : start + CHUNK_ROWS].tolist()
+            numbered = list(range(start, start + len(rows)))
+            yield [numbered if name == "index" else [v[row] for row in rows] for name, v in self.columns.items()]
 
     def write_csv(self, path: Path) -> None:
         # The byte-order mark makes spreadsheets read accents as UTF-8.
@@ -37,8 +44,9 @@ class Table:
             scratch.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file,
         ):
             writer = csv.writer(file)
-            writer.writerow(map(_cell, self.columns))
-            writer.writerows(map(_cell, row.values()) for row in self.rows())
+            writer.writerow(map(_as_text, self.columns))
+            for chunk in self._chunks():
+                writer.writerows(zip(*map(_cells, chunk), strict=True))
 
 
 def _compact(values: Any) -> MutableSequence[Any]:
@@ -50,9 +58,12 @@ def _compact(values: Any) -> MutableSequence[Any]:
     )
 
 
-def _cell(value: Any) -> Any:
-    if isinstance(value, float):
-        return "" if math.isnan(value) else f"{value:.9g}"
-    if isinstance(value, str) and value.startswith(FORMULA_STARTS) and not value.lstrip("-").isdecimal():
-        return f"'{value}"  # or a spreadsheet would run it
-    return value
+def _cells(values: list[Any]) -> list[Any]:
+    if isinstance(values[0], float):
+        return [f"{value:.9g}" if value == value else "" for value in values]
+    return list(map(_as_text, values)) if isinstance(values[0], str) else values
+
+
+def _as_text(text: str) -> str:
+    """A spreadsheet would run what starts like a formula."""
+    return f"'{text}" if text.startswith(FORMULA_STARTS) and not text.removeprefix("-").isdecimal() else text

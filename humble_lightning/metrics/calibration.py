@@ -1,5 +1,6 @@
 """Calibration error: how far stated confidence lies from observed accuracy, averaged over bins."""
 
+import functools
 import math
 from typing import Any, Literal
 
@@ -20,14 +21,18 @@ def bin_sums(confidence: Tensor, right: Tensor, edges: Tensor) -> Tensor:
     """
     columns, bins = confidence.shape[1], len(edges) + 1
     slots = torch.bucketize(confidence.contiguous(), edges.to(confidence))
-    slots = (slots + bins * torch.arange(columns, device=slots.device)).reshape(-1)
-    confidence, right = confidence.reshape(-1).double(), right.reshape(-1).double()
-    sums = confidence.new_zeros(4, columns * bins)
-    for total, values in zip(sums, (torch.ones_like(right), confidence, right, (right - confidence) ** 2), strict=True):
-        total.index_add_(0, slots, values)
-    return sums.reshape(4, columns, bins)
+    if columns > 1:
+        slots += bins * torch.arange(columns, device=slots.device)
+    confidence, right = confidence.double(), right.double()
+    values = torch.stack([torch.ones_like(right), confidence, right, (right - confidence).square_()]).flatten(1)
+    return (
+        values.new_zeros(4, columns * bins)
+        .scatter_add_(1, slots.reshape(1, -1).expand(4, -1), values)
+        .view(4, columns, bins)
+    )
 
 
+@functools.cache
 def equal_width_edges(bins: int) -> Tensor:
     return torch.arange(1, bins, dtype=torch.float64) / bins
 
@@ -81,12 +86,14 @@ class ExpectedCalibrationError(Estimator):
     def update(self, probs: Tensor, target: Tensor) -> None:
         probs, target = checked(probs, target)
         confidence, label = probs.max(1)
-        self.invalid = self.invalid + confidence.isnan().sum()
-        pairs = torch.stack([confidence, (label == target).to(confidence)], dim=1)[~confidence.isnan()]
+        right = label == target
+        if math.isnan(confidence.sum()):
+            valid = ~confidence.isnan()
+            self.invalid, confidence, right = self.invalid + (~valid).sum(), confidence[valid], right[valid]
         if self.binning == "width":
-            self.sums = self.sums + bin_sums(pairs[:, :1], pairs[:, 1:], equal_width_edges(self.bins))
-        elif len(pairs):
-            self.pairs.append(pairs)
+            self.sums = self.sums + bin_sums(confidence[:, None], right[:, None], equal_width_edges(self.bins))
+        elif len(right):
+            self.pairs.append(torch.stack([confidence, right.to(confidence)], dim=1))
 
     def _estimate(self) -> Estimate:
         if self.binning == "width":

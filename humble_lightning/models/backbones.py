@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from humble_lightning.errors import HumbleError, check_positive
+from humble_lightning.inference.inputs import channels_last
 
 CIFAR_MEAN, CIFAR_STD = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 
@@ -32,19 +33,7 @@ class Normalise(nn.Module):
                 f"The model takes floating-point images of shape (rows, {len(self.mean)}, height, width), not "
                 f"{images.dtype} of shape {tuple(images.shape)}. Is in_channels right?"
             )
-        return ((images - self.mean) / self.std).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
-
-
-class Conv(nn.Conv2d):
-    """A 3×3 convolution whose random start does not depend on its memory layout."""
-
-    def __init__(self, before: int, after: int, bias: bool = True) -> None:
-        super().__init__(before, after, 3, padding=1, bias=bias)
-
-    def reset_parameters(self) -> None:
-        self.weight.data = self.weight.data.contiguous()
-        super().reset_parameters()
-        self.weight.data = self.weight.data.to(memory_format=torch.channels_last)
+        return channels_last((images - self.mean) / self.std)
 
 
 class Residual(nn.Sequential):
@@ -56,7 +45,7 @@ def plain(channels: int, widths: Sequence[int], size: tuple[int, int]) -> tuple[
     """A convolution and a 2×2 pool for each width. Returns the layers and their number of features."""
     layers: list[nn.Module] = []
     for before, after in itertools.pairwise([channels, *widths]):
-        layers += [Conv(before, after), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
         size = (-(-size[0] // 2), -(-size[1] // 2))
     return nn.Sequential(*layers, nn.Flatten()), widths[-1] * size[0] * size[1]
 
@@ -65,9 +54,13 @@ def residual(channels: int, widths: Sequence[int], size: tuple[int, int]) -> tup
     """For each width a pooled convolution and a residual one, with BatchNorm; then each channel's maximum."""
     layers: list[nn.Module] = []
     for before, after in itertools.pairwise([channels, *widths]):
-        layers += [Conv(before, after, bias=False), nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(after), nn.ReLU()]
-        layers.append(Residual(Conv(after, after, bias=False), nn.BatchNorm2d(after), nn.ReLU()))
+        layers += [_conv(before, after), nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(after), nn.ReLU()]
+        layers.append(Residual(_conv(after, after), nn.BatchNorm2d(after), nn.ReLU()))
     return nn.Sequential(*layers, _ScaledMax()), widths[-1]
+
+
+def _conv(before: int, after: int) -> nn.Conv2d:
+    return nn.Conv2d(before, after, 3, padding=1, bias=False)
 
 
 class _ScaledMax(nn.Module):

@@ -53,7 +53,7 @@ def test_the_layer_that_runs_last_is_found():
 
 def test_thousands_of_classes_need_no_square_matrix():
     predictor, _ = predictor_of(mlp(outputs=3000), Laplace(4))
-    assert max(tensor.numel() for tensor in predictor.draws.noise.buffers()) == 4 * 3000
+    assert max(tensor.numel() for tensor in predictor.draws.noise.buffers()) == 16 * 3000
 
 
 def test_linear_regression_recovers_the_exact_posterior():

@@ -98,3 +98,17 @@ def test_shared_layers_run_once_and_wide_draws_run_in_chunks(monkeypatch):
     monkeypatch.setitem(draws.ACTIVATION_LIMIT, "cpu", 100 * 16 * 8)
     torch.testing.assert_close(made(x), whole)
     assert calls[1:] == [8] * 8
+
+
+@pytest.mark.parametrize("views", [False, True])
+def test_images_run_channels_last_only_where_the_network_allows_it(views):
+    class Flat(nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1) if views else x.flatten(1)
+
+    made = masked(
+        nn.Sequential(nn.Conv2d(3, 4, 3), Flat(), nn.Dropout(), nn.Linear(16, 3)), x := torch.rand(5, 3, 4, 4)
+    )
+    assert made.plan["channels_last"] != views
+    fast, made.plan = made(x), {"vectorise": False}
+    torch.testing.assert_close(fast, made(x))
