@@ -4,7 +4,7 @@ data:
   init_args: {target: strength, validation: 0, calibration: 0.1, batch_size: 128}
 model:
   class_path: humble_lightning.TabularMLP
-  init_args: {hidden: [128, 128], dropout: 0.02, lr: 0.01, schedule: one_cycle, weight_decay: 0.01}
+  init_args: {hidden: [256, 256], dropout: 0.2, lr: 0.01, schedule: one_cycle, weight_decay: 0.01}
 trainer:
   max_epochs: 200
   callbacks+:

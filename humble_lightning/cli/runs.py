@@ -53,6 +53,7 @@ class Run(LightningCLI):
         self.logger: TensorBoardLogger | None = None
         super().__init__(
             subclass_mode_model=True,
+            seed_everything_default=0,
             save_config_callback=None,
             load_from_checkpoint_support=False,
             parser_kwargs={"prog": "humble", "exit_on_error": False, command: {"exit_on_error": False}},

@@ -1,5 +1,6 @@
 """Named columns of a CSV file. DuckDB works out the dialect; every cell stays text until it is asked for."""
 
+import io
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ class Sheet:
         self.path, self._database = existing(path, "table"), duckdb.connect(config={"temp_directory": ""})
         self._database.execute("SET enable_progress_bar = false")
         try:
-            with self.path.open(encoding=encoding) as text:
+            with io.StringIO(re.sub(r"(?m)^[ \t]+$", "", self.path.read_text(encoding))) as text:
                 options = {"all_varchar": True, "header": False, "comment": "", "quotechar": '"', "escapechar": '"'}
                 cells = self._database.read_csv(text, **options)  # type: ignore[arg-type]
                 cells.select(
@@ -34,8 +35,10 @@ class Sheet:
         except (UnicodeError, LookupError) as error:
             raise HumbleError(f"{self.path} is not {encoding} text. Save it as CSV UTF-8, or set encoding.") from error
         except (duckdb.Error, OSError) as error:
+            cause = " ".join(str(error).splitlines()[:2])
             raise HumbleError(
-                f"{self.path} cannot be read as a table: {' '.join(str(error).splitlines()[:3])}"
+                f"{self.path} cannot be read as a table. Its rows need one delimiter, the same number of cells and "
+                f"matching quotes. ({cause})"
             ) from error
         top = self._database.execute(f"FROM cells LIMIT {HEADER_WITHIN}").fetchall()
         wanted = set(map(_key, needed))

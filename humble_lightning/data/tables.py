@@ -76,6 +76,8 @@ class CSV(Splits):
                 f"In {self.path}, {problems[min(problems)]} ({len(problems)} rows have such a cell). Mend the cells, "
                 "or leave the column out of features. A column of text can be categorical, or the rows' name."
             )
+        if len(values) > 2 and values[-1].any() and torch.allclose(values[:-1].sum(0), values[-1], rtol=1e-4):
+            raise HumbleError(f"The last row of {self.path} is the sum of the others. Remove the row of totals.")
         names, targets = self.targets, values[:, : len(numeric)]
         if self.classify:
             names = _categories(sheet, self.targets[0])

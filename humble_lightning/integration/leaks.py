@@ -18,14 +18,19 @@ REFUSED_SHARE, NOTED_SHARE = 0.2, 0.02
 def shared_rows(rows: Tensor, sample: Tensor, total: int | None = None) -> float:
     """The share of ``rows`` that also lie in the split of ``total`` rows from which ``sample`` comes.
 
-    Tables with few distinct rows repeat by nature, so the share of ``sample`` that repeats itself is taken off.
+    Tables with few distinct rows repeat by nature, so the share that repeats within a split is taken off.
     """
     if not len(rows) or not len(sample):
         return 0.0
-    counts = sample.unique(return_counts=True)[1]
-    natural, found = float(counts[counts > 1].sum()) / len(sample), float(torch.isin(rows, sample).double().mean())
+    natural = max(_repeats(sample), _repeats(rows) * min(1, len(sample) / len(rows)))
+    found = float(torch.isin(rows, sample).double().mean())
     noise = 4 * (natural * (1 - natural) * (1 / len(rows) + 2 / len(sample))) ** 0.5 + 2 / len(rows)
     return min(1.0, (found - natural) * max(1, (total or 0) / len(sample))) if found - natural > noise else 0.0
+
+
+def _repeats(rows: Tensor) -> float:
+    counts = rows.unique(return_counts=True)[1]
+    return float(counts[counts > 1].sum()) / len(rows)
 
 
 def judge_overlap(share: float, first: str, second: str, trusted: bool) -> list[str]:

@@ -41,7 +41,7 @@ class TabularMLP(Learner):
         num_targets: int = 1,
         num_classes: int | None = None,
         hidden: tuple[int, ...] = (128, 128),
-        dropout: float = 0.05,
+        dropout: float = 0.1,
         variance: bool = True,
         **kwargs: Any,
     ) -> None:

@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from humble_lightning import PGD, SWAG, AdaptivePGD, HumbleError, Laplace, MCDropout, TransferPGD, load_predictor
+from humble_lightning.integration.leaks import shared_rows
 from humble_lightning.metrics import ExpectedCalibrationError
 from tests.helpers import Data, Project, blobs, fit_and_test, loader, mlp, monitor, same_weights, trained, trainer
 
@@ -200,3 +201,9 @@ def test_no_dropout_stops_before_the_first_step():
     with pytest.raises(HumbleError, match="no dropout"):
         run.fit(Project(mlp(dropout=0)), datamodule=Data())
     assert run.global_step == 0
+
+
+def test_a_few_natural_twins_are_no_overlap():
+    draws = [torch.randint(1500, (2, 170)) for _ in range(50)]
+    assert not any(shared_rows(rows, other[:56]) for rows, other in draws)
+    assert shared_rows(torch.arange(170), torch.arange(56)) == pytest.approx(56 / 170)
