@@ -193,18 +193,32 @@ class Bench:
 
         def ours():
             method = Laplace(100, prior_precision=10.0)
-            return self.probs(predictor_of(module, self.calibration, method, training=training))()
+            predictor = predictor_of(module, self.calibration, method, training=training)
+            return self.probs(predictor)(), predictor.draws.noise
 
         def theirs(make):
             fitted = TheirLaplace(make(self.trained), "classification", "last_layer", "kron", prior_precision=10.0)
             fitted.fit(DataLoader(TensorDataset(*map(torch.cat, zip(*training, strict=True))), 250))
-            return torch.cat([fitted(x, pred_type="glm", link_approx="mc", n_samples=100) for x, _ in self.test])
+            return torch.cat(
+                [fitted(x, pred_type="glm", link_approx="mc", n_samples=100) for x, _ in self.test]
+            ), fitted
+
+        @torch.no_grad()
+        def agrees(own, peer):
+            """In the logits' covariance too, which has no sampling noise."""
+            x, noise = self.test[0][0][:20], own[1]
+            variances = noise.variances(module.head[:-1](module.features(x)))
+            covariance = noise.output_basis @ variances.diag_embed() @ noise.output_basis.T
+            expected = peer[1]._glm_predictive_distribution(x)[1]
+            error = float((covariance - expected).abs().max() / expected.abs().max())
+            print(f"  covariances differ by {error:.1e} of the largest entry")
+            return error < 0.01 and within(0.02)(own[0], peer[0])
 
         contestants = {"ours": ours} | {
             f"laplace-torch, {name}": functools.partial(theirs, make) for name, make in LAYOUTS.items()
         }
         title = f"Laplace: fit on 4,000 images, predict {ROWS}"
-        self.run("laplace", title, contestants, (4000 + ROWS) * FORWARD_FLOP, within(0.003))
+        self.run("laplace", title, contestants, (4000 + ROWS) * FORWARD_FLOP, agrees)
 
     def fit_ours(self, *configs):
         arguments = f"--config cifar10 --data NPZ --data.path {self.folder / 'subset.npz'} --data.calibration 100"
@@ -272,7 +286,7 @@ class Bench:
             for name, make in LAYOUTS.items()
         }
         title = f"Training 5 members for an epoch of {TRAINING_ROWS} images"
-        self.run("members", title, contestants, 5 * TRAINING_ROWS * STEP_FLOP, self.learnt_alike)
+        self.run("members", title, contestants, 5 * TRAINING_ROWS * STEP_FLOP, self.learnt_alike, rounds=1)
 
     def overhead(self):
         def fit(*callbacks):

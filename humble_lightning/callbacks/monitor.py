@@ -31,6 +31,7 @@ from humble_lightning.integration.leaks import FitRecord, judge_overlap, shared_
 from humble_lightning.integration.loaders import each_loader
 from humble_lightning.integration.randomness import own_randomness
 from humble_lightning.integration.sources import Sources
+from humble_lightning.integration.spy import StepSpy
 from humble_lightning.report import dashboard
 
 log = logging.getLogger(__name__)
@@ -103,6 +104,7 @@ class UncertaintyMonitor(Predicting):
         self._built: Built | None = None
         self._built_for = ""
         self._watchers: list[Any] = []
+        self._spies: dict[int, StepSpy] = {}
         self._step: int | None = None
         self._first_epoch: int | None = None
         self.load_state(None)
@@ -145,6 +147,7 @@ class UncertaintyMonitor(Predicting):
                 existing(path, "file")
         if stage == "fit":
             self._built, self._first_epoch, self._validated = None, None, False
+            self.undo.callback(self._spies.clear)
             self.load_state(None)
         if stage != "predict":
             dashboard.lay_out(trainer.loggers, self._settings(trainer, pl_module), task)
@@ -159,7 +162,11 @@ class UncertaintyMonitor(Predicting):
         if trainer.state.fn != "fit":
             return self._start(trainer, pl_module, trainer.val_dataloaders)
         loaders, task = each_loader(trainer.val_dataloaders), task_of(trainer)
-        self._watchers = [FitWatcher(trainer, loader, task, not self._validated) for loader in loaders]
+        self._watchers = [
+            FitWatcher(trainer, loader, task, not self._validated, self._spies.get(number))
+            for number, loader in enumerate(loaders)
+        ]
+        self._spies.update(enumerate(watcher.spy for watcher in self._watchers))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":

@@ -52,8 +52,10 @@ class Watcher:
 class FitWatcher(Watcher):
     """The plain network's calibration, at next to no cost."""
 
-    def __init__(self, trainer: Trainer, loader: Any, task: Task, fingerprint: bool) -> None:
+    def __init__(self, trainer: Trainer, loader: Any, task: Task, fingerprint: bool, spy: StepSpy | None) -> None:
+        """``spy`` is an earlier epoch's, which need not check again."""
         super().__init__(trainer, loader, task)
+        self.spy = spy or self.spy
         self.card, self.fingerprint = Scorecard.of(task, gated=False), fingerprint
         self._pending: list[tuple[Tensor, Tensor]] = []
 

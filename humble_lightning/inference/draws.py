@@ -16,7 +16,7 @@ from humble_lightning.inference.stored import Stored
 log = logging.getLogger(__name__)
 
 # The most numbers in one activation of a pass. Small on a CPU, where it pays to stay in the cache.
-ACTIVATION_LIMIT = {"cpu": 6 * 2**20, "accelerator": 2**26}
+ACTIVATION_LIMIT = {"cpu": 2**23, "accelerator": 2**26}
 # Weight samples beyond this many bytes wait in host memory.
 DEVICE_WEIGHT_LIMIT = 2**30
 

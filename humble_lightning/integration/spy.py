@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from humble_lightning.errors import HumbleError
 from humble_lightning.inference.adapter import Adapter
 from humble_lightning.inference.draws import nearly_equal
-from humble_lightning.inference.inputs import Inputs
+from humble_lightning.inference.inputs import Inputs, take_rows
 from humble_lightning.inference.network import Architecture, layers_in_call_order, uncompiled
 from humble_lightning.integration import internals
 from humble_lightning.integration.randomness import own_randomness
@@ -46,7 +46,7 @@ class StepSpy:
     def before(self, inputs: Inputs) -> None:
         if not self.checked:
             with own_randomness(self.trainer.strategy.root_device), self.trainer.precision_plugin.forward_context():
-                order, layers = layers_run(self.architecture, inputs), self.architecture.layers()
+                order, layers = layers_run(self.architecture, take_rows(inputs, slice(2))), self.architecture.layers()
             self._ends = [layers[name] for name in order[:1] + order[-1:]]
             self._hooks.enter_context(uncompiled())
         self._watch()
