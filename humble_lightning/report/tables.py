@@ -75,8 +75,8 @@ def print_results(runs: Sequence[Results], console: Console) -> None:
         console.print(Text("  ".join([set_cell_size(row[0], widths[0]), *numbers]) + note, style), soft_wrap=True)
 
     console.print()
-    for row in header:
-        show(row, style="bold")
+    for line in header:
+        show(line, style="bold")
     for part, body in zip(parts, bodies, strict=True):
         console.print(Text(f"{part.title}, {part.rows:,} rows", "bold cyan"), soft_wrap=True)
         for row, (results, name) in zip(body, part.runs, strict=True):
