@@ -87,7 +87,7 @@ class Laplace(Method):
     ) -> None:
         super().__init__()
         self.samples, self.layer, self.rows = check_count("samples", samples, 2), layer, check_count("rows", rows)
-        self.prior_precision = prior_precision and check_positive("prior_precision", prior_precision)
+        self.prior_precision = None if prior_precision is None else check_positive("prior_precision", prior_precision)
 
     def draws(self, network: Network, context: Context) -> Draws:
         head = _head(network, context, self.layer)

@@ -24,6 +24,7 @@ from humble_lightning.models.learner import Learner
 from humble_lightning.report.tables import print_results
 
 DEFAULTS = {"model": {"class_path": "humble_lightning.BaselineCNN"}}
+GATE_SETTINGS = {"deferral": None, "max_risk": None, "score": None, "conformal": None, "temperature": False}
 
 
 def main(command: str, arguments: Sequence[str]) -> None:
@@ -126,6 +127,10 @@ class Run(LightningCLI):
         if predictor := self.settings.get("predictor"):
             if self.settings.ckpt_path:
                 raise HumbleError("Pass either --predictor or --ckpt_path: each holds its own weights.")
+            if changed := [key for key in GATE_SETTINGS if self.settings.monitor[key] is not GATE_SETTINGS[key]]:
+                raise HumbleError(
+                    f"A predictor's gate is fixed. To change its {changed[0]}, test the checkpoint again."
+                )
             self.saved = read_predictor_file(predictor)
             if self.saved["blueprint"] is not None:
                 args = [*configs.as_config({"model": configs.model_config(self.saved["blueprint"])}), *args]

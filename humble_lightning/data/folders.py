@@ -1,5 +1,6 @@
 """A user's own images, one folder for each class."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,7 @@ class ImageFolders(Images):
             input_format=image_format(*self.size, self.channels),  # type: ignore[call-arg]
             source=str(self.path.resolve()),
             inputs=photos.checked(self.memory_gb * 2**30),
+            row_names=[normal(file.rpartition(os.sep)[2]) for file in photos.paths],
         )
 
     def _part_folders(self) -> dict[str, Path]:

@@ -32,6 +32,8 @@ class Content:
     source: str
     #: The rows' inputs, in the subclass's own form.
     inputs: Any
+    #: Of files, whose order can change while their labels' does not.
+    row_names: list[str] | None = None
 
 
 class Splits(LightningDataModule):
@@ -129,7 +131,8 @@ class Splits(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         content, rows = self.content, self.rows["train"]
-        split = digest([rows, content.targets[rows], len(content.parts["train"])])
+        names = [content.row_names[row] for row in rows.tolist()] if content.row_names else []
+        split = digest([rows, content.targets[rows], len(content.parts["train"]), *names])
         state = {"names": content.names, "input_format": content.input_format, "source": content.source}
         return state | {"split": split, "version": STATE_VERSION}
 

@@ -61,3 +61,12 @@ def test_an_unreadable_image_stops_training_and_is_a_problem_row_in_prediction(m
         ImageFolders("photos", memory_gb=memory_gb).setup("fit")
     (batch,) = unlabelled("photos/b", {"kind": "images", "size": [8, 8], "channels": 3})
     assert [name for name, problem in zip(batch["name"], batch["problem"], strict=True) if problem] == ["3.JPG"]
+
+
+def test_renamed_photos_would_redraw_the_split_and_are_refused():
+    photo_folders("photos", ["a", "b"])
+    state = ImageFolders("photos", 8).state_dict()
+    ImageFolders(Path("photos").resolve(), 8).load_state_dict(state)
+    Path("photos/a/0.JPG").rename("photos/a/z.JPG")
+    with pytest.raises(HumbleError, match="training rows could land"):
+        ImageFolders("photos", 8).load_state_dict(state)
