@@ -27,6 +27,7 @@ NOISE = (
     ".*Checkpoint directory .* exists and is not empty",
     ".*callbacks used to create the checkpoint need to be provided",
     ".*The dirpath has changed",
+    ".*Grad strides do not match",
     ".*Total length of `list` across ranks is zero",
     ".*Using `DistributedSampler` with the dataloaders",
     ".*Precision .* is not supported by the model summary",

@@ -10,6 +10,8 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from humble_lightning import PGD, SWAG, AdaptivePGD, HumbleError, Laplace, MCDropout, TransferPGD, load_predictor
+from humble_lightning.callbacks import Method
+from humble_lightning.inference import NetworkDraws
 from humble_lightning.integration.leaks import shared_rows
 from humble_lightning.metrics import ExpectedCalibrationError
 from tests.helpers import Data, Project, blobs, fit_and_test, loader, mlp, monitor, same_weights, trained, trainer
@@ -207,3 +209,14 @@ def test_a_few_natural_twins_are_no_overlap():
     draws = [torch.randint(1500, (2, 170)) for _ in range(50)]
     assert not any(shared_rows(rows, other[:56]) for rows, other in draws)
     assert shared_rows(torch.arange(170), torch.arange(56)) == pytest.approx(56 / 170)
+
+
+def test_a_new_method_needs_only_its_draws():
+    class WeightNoise(Method):
+        def draws(self, network, context):
+            weight = network.weights["net.3.weight"]
+            noise = torch.randn(20, *weight.shape, generator=context.generator).to(weight)
+            return NetworkDraws(network, 20, {"net.3.weight": weight + 0.01 * noise})
+
+    watch, _ = fit_and_test(WeightNoise(), watch=monitor(score="variance", attacks=[AdaptivePGD(0.1, 2)]))
+    assert (load_predictor(watch.folder / "predictor.pt", Project())(blobs(5)[0]).epistemic > 0).all()
