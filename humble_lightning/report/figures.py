@@ -182,7 +182,7 @@ def _by_epsilon(results: Results) -> Figure | None:
     texts = [wording.budget(first | {"epsilon": tick}).split() for tick in ticks]
     panels[1].set_xticks(ticks, [size.removesuffix("/255") for _, size in texts])
     panels[1].set_xlabel(f"Epsilon, {texts[0][0]}" + ", in 255ths" * ("/" in texts[0][1]))
-    panels[0].legend(loc="upper left")
+    panels[0].legend()
     return figure
 
 
@@ -224,7 +224,7 @@ def _gallery(title: str, images: list[tuple[str, torch.Tensor]]) -> Figure:
         extent = (left + 0.5 - wide, left + 0.5 + wide, top + 0.4 + high, top + 0.4 - high)
         axes.imshow(pixels, extent=extent, aspect="auto", interpolation="nearest")
         text = "\n".join(line if len(line) <= 19 else f"{line[:12]}…{line[-6:]}" for line in caption.splitlines())
-        axes.text(left + 0.5, top + 0.82, text, ha="center", va="top", fontsize=8)
+        axes.text(left + 0.5, top + 0.82, text, ha="center", va="top", fontsize=7)
     axes.set(xlim=(0, 4), ylim=(3.6, 0))
     axes.set_axis_off()
     return figure
