@@ -1,4 +1,4 @@
-"""Every use of a part of Lightning that its documentation does not promise."""
+"""Every use of a part of Lightning's Trainer that its documentation does not promise."""
 
 import functools
 from collections.abc import Callable
