@@ -1,9 +1,10 @@
 """Makes ``trainer.predict`` answer with a Predictor: one row for each input."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
@@ -86,8 +87,8 @@ def _names(batch: Any, rows: int, loader: Any, batch_idx: int) -> list[str] | No
     else:
         parts = list(batch) if isinstance(batch, tuple | list) else []
     for part in parts:
-        if isinstance(part, tuple | list) and len(part) == rows and isinstance(part[0], str):
-            return list(part)
+        if _is_list(part) and len(part) == rows and isinstance(part[0], str):
+            return list(map(str, part))
     dataset, indices = base_dataset(loader, internals.dataset_indices(loader, batch_idx) or ())
     samples = getattr(dataset, "samples", None)  # as in torchvision's folders
     if (
@@ -100,9 +101,13 @@ def _names(batch: Any, rows: int, loader: Any, batch_idx: int) -> list[str] | No
     return None
 
 
-def _without_answers(answers: dict[str, Any], problems: list[str]) -> dict[str, Any]:
+def _is_list(part: Any) -> bool:
+    return isinstance(part, tuple | list) or (isinstance(part, np.ndarray) and part.ndim == 1)
+
+
+def _without_answers(answers: dict[str, Any], problems: Sequence[str]) -> dict[str, Any]:
     """A row that could not be read is deferred, and says why in place of an answer."""
-    unread = torch.tensor([bool(problem) for problem in problems])
+    unread = torch.from_numpy(np.array(problems, dtype=object).astype(bool))
     answers = map_tensors(lambda t: t.cpu().masked_fill(unread, torch.nan if t.is_floating_point() else True), answers)
     for name, values in answers.items():
         if isinstance(values, list):

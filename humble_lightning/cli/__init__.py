@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from humble_lightning import __version__
+from humble_lightning.allocator import keep_freed_memory
 from humble_lightning.errors import HumbleError
 
 COMMANDS = {
@@ -42,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     if command not in COMMANDS:
         sys.exit(f"error: {command!r} is no command. Choose from {', '.join(COMMANDS)}.")
+    if argv is None:  # else the process is a caller's
+        keep_freed_memory()
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)  # for the user's own class paths
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advert)

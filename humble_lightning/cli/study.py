@@ -1,6 +1,8 @@
 """``humble study``. Each result lies in a folder named for all that decides it, so none is stale or overwritten."""
 
 import argparse
+import functools
+import hashlib
 import inspect
 import logging
 import shutil
@@ -182,9 +184,20 @@ def _file_states(settings: Any, output: Path, key: str = "") -> Iterator[Any]:
         and (key in configs.PATH_KEYS or key.endswith(("path", "file", "dir", "checkpoints")))
     ):
         path = Path(settings).expanduser().resolve()
+        # A file counts by its content, so that copying it again costs no training. A folder may be too large to read.
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
             if file.is_file() and not file.is_relative_to(output) and not file.name.startswith("."):
-                yield str(file), file.stat().st_size, file.stat().st_mtime_ns
+                state = str(file), file.stat().st_size, file.stat().st_mtime_ns
+                yield _content(*state) if file == path else state
+
+
+@functools.cache
+def _content(file: str, size: int, modified: int) -> str:
+    content = hashlib.sha256()
+    with open(file, "rb") as stream:
+        while block := stream.read(2**20):
+            content.update(block)
+    return content.hexdigest()
 
 
 def _tensorboard() -> str:

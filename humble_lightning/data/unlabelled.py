@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -58,7 +59,8 @@ class _Inputs(Batches):
                 raise HumbleError(
                     f"Cannot read the input {batch['name'][number] if 'name' in batch else ''}: {problem}."
                 )
-        return batch
+        # Lightning would visit every text of a list in search of tensors to move.
+        return {key: np.array(part, dtype=object) if isinstance(part, list) else part for key, part in batch.items()}
 
     def read(self, rows: Tensor) -> dict[str, Any]:
         raise NotImplementedError

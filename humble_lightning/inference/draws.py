@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 # The most numbers in one activation of a pass. Small on a CPU, where it pays to stay in the cache.
 ACTIVATION_LIMIT = {"cpu": 2**23, "accelerator": 2**26}
+# On a CPU, vmap's own kernels are slower than a loop's once one draw has this many numbers to itself.
+LOOP_FROM = 2**20
 # Weight samples beyond this many bytes wait in host memory.
 DEVICE_WEIGHT_LIMIT = 2**30
 
@@ -140,6 +142,8 @@ class NetworkDraws(Draws):
             "channels_last": turn,
             "widest": meter.widest / size,
             "widest_shared": meter.widest_shared / size,
+            # Given only where a loop would repeat little.
+            "separate": meter.separate / size if 4 * meter.shared < meter.separate else 0,
             "footprint": (meter.shared * (1 if vectorise else self.count) + meter.separate * self.count) // rows,
         }
 
@@ -186,7 +190,9 @@ class NetworkDraws(Draws):
         return torch.vmap(lambda draw, own: self._one(inputs, draw, own))(self._indices()[draws], overrides)
 
     def _in_chunks(self, inputs: Inputs) -> Tensor:
-        tensor, vectorise = first_tensor(inputs), self.plan["vectorise"]
+        tensor = first_tensor(inputs)
+        large = tensor.is_cpu and self.plan.get("separate", 0) * tensor.numel() >= LOOP_FROM
+        vectorise = self.plan["vectorise"] and not large
         limit = ACTIVATION_LIMIT["cpu" if tensor.is_cpu else "accelerator"]
         pairs, rows = (
             max(1, int(limit / max(1, self.plan.get(key, 0) * tensor.shape[1:].numel())))

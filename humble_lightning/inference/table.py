@@ -33,9 +33,9 @@ class Table:
     def _chunks(self) -> Iterator[list[list[Any]]]:
         order = np.argsort(self.columns.get("index", []), kind="stable")
         for start in range(0, len(order), CHUNK_ROWS):
-            rows = order[start : start + CHUNK_ROWS].tolist()
+            rows = order[start : start + CHUNK_ROWS]
             numbered = list(range(start, start + len(rows)))
-            yield [numbered if name == "index" else [v[row] for row in rows] for name, v in self.columns.items()]
+            yield [numbered if name == "index" else _take(values, rows) for name, values in self.columns.items()]
 
     def write_csv(self, path: Path) -> None:
         # The byte-order mark makes spreadsheets read accents as UTF-8.
@@ -56,6 +56,10 @@ def _compact(values: Any) -> MutableSequence[Any]:
     return (
         listed if listed and isinstance(listed[0], bool) else array("d" if values.is_floating_point() else "q", listed)
     )
+
+
+def _take(values: MutableSequence[Any], rows: np.ndarray) -> list[Any]:
+    return np.asarray(values)[rows].tolist() if isinstance(values, array) else [values[row] for row in rows.tolist()]
 
 
 def _cells(values: list[Any]) -> list[Any]:

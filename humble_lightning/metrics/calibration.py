@@ -13,6 +13,9 @@ from humble_lightning.metrics.base import Estimator
 from humble_lightning.metrics.classification import checked
 from humble_lightning.metrics.intervals import Estimate, Z
 
+# Binning has a fixed cost, which small batches share until they hold this many rows.
+WAITING_ROWS = 4096
+
 
 def bin_sums(confidence: Tensor, right: Tensor, edges: Tensor) -> Tensor:
     """For each column of ``confidence`` and each bin ``(low, high]``: rows, confidence, hits and squared gaps.
@@ -71,37 +74,44 @@ class ExpectedCalibrationError(Estimator):
     """
 
     sums: Tensor
-    pairs: list[Tensor]
+    #: Confidences that are in no bin yet, negative where the answer was wrong.
+    waiting: list[Tensor]
     invalid: Tensor
 
     def __init__(self, bins: int = 15, binning: Literal["width", "mass"] = "width", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.bins, self.binning = check_count("bins", bins), check_choice("binning", binning, ("width", "mass"))
         self.add_state("invalid", torch.tensor(0), "sum")
-        if binning == "width":
-            self.add_state("sums", torch.zeros(4, 1, bins, dtype=torch.float64), "sum")
-        else:
-            self.add_state("pairs", [], "cat")
+        self.add_state("sums", torch.zeros(4, 1, bins, dtype=torch.float64), "sum")
+        self.add_state("waiting", [], "cat")
 
     def update(self, probs: Tensor, target: Tensor) -> None:
         probs, target = checked(probs, target)
         confidence, label = probs.max(1)
-        right = label == target
-        if math.isnan(confidence.sum()):
-            valid = ~confidence.isnan()
-            self.invalid, confidence, right = self.invalid + (~valid).sum(), confidence[valid], right[valid]
+        signed = confidence.where(label == target, -confidence)
+        if math.isnan(signed.sum()):
+            self.invalid, signed = self.invalid + signed.isnan().sum(), signed[~signed.isnan()]
+        if len(self.waiting) * len(signed) >= WAITING_ROWS:
+            self._bin_waiting()
+        self.waiting.append(signed)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._bin_waiting()  # or it would copy them all at each call
+        return super().forward(*args, **kwargs)
+
+    def _bin_waiting(self) -> None:
         if self.binning == "width":
-            self.sums = self.sums + bin_sums(confidence[:, None], right[:, None], equal_width_edges(self.bins))
-        elif len(right):
-            self.pairs.append(torch.stack([confidence, right.to(confidence)], dim=1))
+            self.sums, self.waiting = self._all_sums(), []
+
+    def _all_sums(self) -> Tensor:
+        if not len(self.waiting) or not len(signed := dim_zero_cat(self.waiting)):
+            return self.sums
+        confidence = signed.abs()
+        edges = equal_width_edges(self.bins) if self.binning == "width" else equal_mass_edges(confidence, self.bins)
+        return self.sums + bin_sums(confidence[:, None], signed[:, None] > 0, edges)
 
     def _estimate(self) -> Estimate:
-        if self.binning == "width":
-            return calibration_error(self.sums)
-        if not len(self.pairs):
-            return Estimate()
-        pairs = dim_zero_cat(self.pairs).reshape(-1, 2)
-        return calibration_error(bin_sums(pairs[:, :1], pairs[:, 1:], equal_mass_edges(pairs[:, 0], self.bins)))
+        return calibration_error(self._all_sums())
 
 
 class ClasswiseCalibrationError(Estimator):

@@ -23,6 +23,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader
 
+from humble_lightning.allocator import keep_freed_memory
 from humble_lightning.errors import HumbleError
 from humble_lightning.inference.network import Architecture
 from humble_lightning.integration import internals
@@ -186,6 +187,7 @@ def _settle(job: Job) -> None:
     rank_zero_only.rank = 0  # type: ignore[attr-defined]
     multiprocessing.set_start_method(job.start_method, force=True)  # for the loaders' own workers
     torch.set_num_threads(job.threads)
+    keep_freed_memory()
     # Member 0 runs the same code, and has said it all.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -73,13 +74,14 @@ def test_an_interrupted_study_goes_on_exactly(capsys, monkeypatch):
     assert same_weights(*(torch.load(next(Path(root).rglob("final.ckpt")))["state_dict"] for root in ("whole", "runs")))
 
 
-def test_changed_data_is_noticed():
+def test_changed_data_is_noticed_and_a_fresh_copy_is_not():
     Path("s.yaml").write_text("runs: [{name: a, config: [npz], data: {init_args: {path: d.npz}}}]")
-    folders = set()
-    for content in (b"one", b"other"):
+    folders = []
+    for day, content in enumerate((b"one", b"one", b"two")):
         Path("d.npz").write_bytes(content)
-        folders.add(plan(read_study("s.yaml", []).entries, Path("out").resolve())[0].checkpoint)
-    assert len(folders) == 2
+        os.utime("d.npz", (0, 86_400 * day))
+        folders.append(plan(read_study("s.yaml", []).entries, Path("out").resolve())[0].checkpoint)
+    assert folders[0] == folders[1] != folders[2]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +109,7 @@ def test_every_shipped_study_runs(config, capsys):
     Path("small.yaml").write_text("""
 data:
   class_path: NPZ
-  init_args: {path: d.npz, calibration: 30, test: 10, calibration_from: train, batch_size: 64}
+  init_args: {path: d.npz, validation: 10, calibration: 30, test: 10, calibration_from: train, batch_size: 64}
 model: {init_args: {widths: [4]}}
 monitor: {report: false, ood: d.npz}
 trainer: {limit_train_batches: 1, max_epochs: 20, enable_progress_bar: false, accelerator: cpu}

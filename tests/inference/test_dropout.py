@@ -50,6 +50,17 @@ def test_draws_differ_and_equal_the_loop_in_any_batch(name):
     torch.testing.assert_close(torch.cat([made(row[None]) for row in x], 1), outputs)
 
 
+@pytest.mark.parametrize(("trunk", "passes"), [(0, 20), (6, 1)])
+def test_a_large_batch_takes_the_loop_only_where_draws_share_little(trunk, passes, monkeypatch):
+    net = nn.Sequential(*(nn.Linear(8, 8) for _ in range(trunk)), nn.Dropout(), nn.Linear(8, 64), nn.Linear(64, 3))
+    made, calls = masked(net, x := torch.randn(6, 8)), []
+    vectorised = made(x)
+    net[-1].register_forward_hook(lambda *_: calls.append(1))
+    monkeypatch.setattr(draws, "LOOP_FROM", 1)
+    torch.testing.assert_close(made(x), vectorised)
+    assert len(calls) == passes
+
+
 @pytest.mark.parametrize("net", [nn.Linear(8, 3), mlp(dropout=0), Sequence(nn.LSTM(8, 8, 2, dropout=0.5))])
 def test_networks_without_usable_dropout_are_refused(net):
     with pytest.raises(HumbleError, match="no dropout"):

@@ -66,6 +66,19 @@ def test_batch_size_does_not_matter(size, seed):
         assert metric.compute() == pytest.approx(whole, abs=1e-6)
 
 
+@pytest.mark.parametrize("binning", ["width", "mass"])
+def test_a_long_run_of_updates_calls_and_merges_gives_the_direct_value(binning):
+    probs, target = predictions(15_000)
+    confidence, right = probs.amax(1).double().numpy(), (probs.argmax(1) == target).numpy()
+    groups = np.ceil(confidence * 15) if binning == "width" else confidence.argsort().argsort() // 1000
+    metrics = [m.ExpectedCalibrationError(binning=binning) for _ in range(2)]
+    for number, batch in enumerate(zip(probs.split(500), target.split(500), strict=True)):
+        metric = metrics[number > 24]
+        (metric if number in (12, 13, 29) else metric.update)(*batch)
+    metrics[0].merge_state(metrics[1])
+    assert metrics[0].compute() == pytest.approx(binned_gap(confidence, right, groups), rel=1e-5)
+
+
 def test_logits_and_stray_labels_are_refused():
     with pytest.raises(HumbleError, match="not probabilities"):
         m.ExpectedCalibrationError().update(torch.rand(9, 4), torch.zeros(9, dtype=torch.long))
