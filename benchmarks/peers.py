@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import lightning.pytorch as L
 import torch
 import torch.nn.functional as F
 from common import QUIET, Cifar, Users, hush, plain, predictor_of, tuned
+from lightning.pytorch.profilers import SimpleProfiler
 from PIL import Image
 from timing import race, show
 from torch import nn
@@ -143,6 +145,7 @@ class Bench:
             contestants,
             5 * ROWS * FORWARD_FLOP,
             within(1e-5),
+            rounds=3 * self.rounds,  # each is short
         )
 
     def swag_prediction(self):
@@ -170,13 +173,13 @@ class Bench:
         (x, y), epsilon, judge = self.test[0], 1.54 / 255, tuned(self.trained)
         ours, attack = (
             predictor_of(self.trained, self.calibration),
-            foolbox.attacks.LinfPGD(abs_stepsize=epsilon / 4, steps=10, random_start=False),
+            foolbox.attacks.LinfPGD(abs_stepsize=epsilon / 4, steps=40, random_start=False),
         )
-        contestants = {"ours": lambda: PGD(epsilon, 10, epsilon / 4)(ours, x, y)}
+        contestants = {"ours": lambda: PGD(epsilon, 40, epsilon / 4)(ours, x, y)}
         for name, make in LAYOUTS.items():
             net = make(self.trained)
             contestants[f"torchattacks, {name}"] = functools.partial(
-                torchattacks.PGD(net, epsilon, epsilon / 4, 10, False), x, y
+                torchattacks.PGD(net, epsilon, epsilon / 4, 40, False), x, y
             )
             model = foolbox.PyTorchModel(net, (0, 1), device="cpu")
             contestants[f"foolbox, {name}"] = lambda model=model: attack(model, x, y, epsilons=epsilon)[1]
@@ -184,7 +187,7 @@ class Bench:
         def agrees(first, second):
             return abs(int((judge(first).argmax(1) != y).sum() - (judge(second).argmax(1) != y).sum())) <= 2
 
-        self.run("pgd", f"PGD, 10 steps, {len(x)} images", contestants, 21 * len(x) * FORWARD_FLOP, agrees)
+        self.run("pgd", f"PGD, 40 steps, {len(x)} images", contestants, 81 * len(x) * FORWARD_FLOP, agrees)
 
     def laplace(self):
         from laplace import Laplace as TheirLaplace
@@ -286,22 +289,29 @@ class Bench:
             for name, make in LAYOUTS.items()
         }
         title = f"Training 5 members for an epoch of {TRAINING_ROWS} images"
-        self.run("members", title, contestants, 5 * TRAINING_ROWS * STEP_FLOP, self.learnt_alike, rounds=1)
+        self.run("members", title, contestants, 5 * TRAINING_ROWS * STEP_FLOP, self.learnt_alike)
 
     def overhead(self):
         def fit(*callbacks):
             L.seed_everything(0)
-            module = BaselineCNN()
-            L.Trainer(max_epochs=1, callbacks=list(callbacks), accelerator="cpu", **QUIET).fit(module, datamodule=data)
+            module, profiler = BaselineCNN(), SimpleProfiler()
+            trainer = L.Trainer(max_epochs=1, callbacks=list(callbacks), profiler=profiler, accelerator="cpu", **QUIET)
+            trainer.fit(module, datamodule=data)
+            hooks = [sum(times) for name, times in profiler.recorded_durations.items() if "[Callback]humble" in name]
+            inside.setdefault(callbacks and type(callbacks[0]).__name__, []).append(sum(hooks))
             return module.head[0].weight
 
-        data = self.data(validation=0.1)
+        data, inside = self.data(validation=0.1), {}
         contestants = {
             "no callback": fit,
             "SWAG, 20 snapshots": lambda: fit(SWAG(lr="keep", start=0.85)),
             "the monitor": lambda: fit(UncertaintyMonitor()),
         }
         self.run("overhead", "A fit with a callback, over one without", contestants, 0, torch.equal)
+        # Whole fits differ by more from round to round than a callback costs.
+        for name in ("SWAG", "UncertaintyMonitor"):
+            share = statistics.median(inside[name]) / self.measured["overhead"]["no callback"].seconds
+            print(f"  the time inside {name}'s hooks adds {share:.1%}")
 
     def study(self):
         """Scaled from the jobs above: nine fits of 20 epochs, one attack, and each method on 18,000 images."""
@@ -309,7 +319,7 @@ class Bench:
         def seconds(job, contestant):
             return list(self.measured[job].values())[contestant].seconds
 
-        epochs, images, attacked = 20 * 50_000 / TRAINING_ROWS, 18_000 / ROWS, 4 * 8000 / len(self.test[0][0])
+        epochs, images, attacked = 20 * 50_000 / TRAINING_ROWS, 18_000 / ROWS, 8000 / len(self.test[0][0])
         predictions = ("dropout", "variational", "ensemble", "swag")
         ours = epochs * (4 * seconds("epoch", 0) + seconds("members", 0)) + attacked * seconds("pgd", 0)
         ours += images * sum(seconds(job, 0) for job in predictions)

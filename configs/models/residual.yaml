@@ -7,5 +7,5 @@ model:
     dropout: 0.0
     optimizer: sgd
     schedule: one_cycle
-    lr: 0.2
+    lr: 0.1
     weight_decay: 0.0005

@@ -25,7 +25,7 @@ runs:
   - name: control
     test: &everything
       monitor:
-        ood: {class_path: humble_lightning.CIFAR100}
+        ood: &unfamiliar {class_path: humble_lightning.CIFAR100}
         shifts:
           - {class_path: humble_lightning.Shift, init_args: {name: noise, severities: [2]}}
           - {class_path: humble_lightning.Shift, init_args: {name: blur, severities: [3]}}
@@ -53,3 +53,7 @@ runs:
   - {name: variational + variance, fit_of: variational, test: *variance}
   - {name: multi-head + variance, fit_of: multi-head, test: *variance}
   - {name: evidential + vacuity, fit_of: evidential, test: {monitor: {score: vacuity}}}
+
+  # The remaining scores, on one set of draws.
+  - {name: ensemble + entropy, fit_of: ensemble, test: {monitor: {score: entropy, ood: *unfamiliar}}}
+  - {name: ensemble + mutual information, fit_of: ensemble, test: {monitor: {score: mutual_information, ood: *unfamiliar}}}

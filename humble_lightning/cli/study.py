@@ -187,14 +187,15 @@ def _file_states(settings: Any, output: Path, key: str = "") -> Iterator[Any]:
         # A file counts by its content, so that copying it again costs no training. A folder may be too large to read.
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
             if file.is_file() and not file.is_relative_to(output) and not file.name.startswith("."):
-                state = str(file), file.stat().st_size, file.stat().st_mtime_ns
-                yield _content(*state) if file == path else state
+                state = file.stat().st_size, file.stat().st_mtime_ns
+                yield _content(file, state) if file == path else (str(file), *state)
 
 
 @functools.cache
-def _content(file: str, size: int, modified: int) -> str:
+def _content(file: Path, state: tuple[int, int]) -> str:
+    """``state`` only keeps the cache from going stale."""
     content = hashlib.sha256()
-    with open(file, "rb") as stream:
+    with file.open("rb") as stream:
         while block := stream.read(2**20):
             content.update(block)
     return content.hexdigest()
