@@ -70,7 +70,7 @@ def test_prediction_matches_columns_by_name_and_keeps_every_row():
     Path("new.csv").write_text("extra;Y;ID\nx;2,5;c\nx;;a\nx;1;q\n")
     (batch,) = unlabelled("new.csv", content.input_format)
     assert batch["input"][0].tolist() == [2.5, 0, 0, 1]
-    assert batch["name"] == ["c", "a", "q"]
+    assert list(batch["name"]) == ["c", "a", "q"]
     assert [problem.split("'")[-1] for problem in batch["problem"]] == [
         "",
         " has no value",
