@@ -1,63 +1,122 @@
-"""Rewrites the tables of docs/results.md from the studies' JSON reports in docs/results."""
+"""Rewrites the tables of docs/results.md from the JSON files in docs/results."""
 
 import json
 import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
-#: Clean deferral, clean risk, attacked deferral and attacked risk, in percent.
+#: Clean and attacked risk, in percent.
 PUBLISHED = {
-    "baseline": (0, 21.39, 0, 78.91),
-    "baseline + confidence": (None, None, None, 78.70),
-    "baseline + boundary distance": (None, None, None, 77.06),
-    "MC dropout + variance": (24.47, 12.51, 28.85, 17.15),
-    "ensemble + variance": (21.52, 10.31, 26.39, 15.42),
-    "SWAG + variance": (22.16, 20.94, 24.27, 25.95),
-    "variational + variance": (30.40, 90.62, 24.80, 89.69),
-    "multi-head + variance": (None, None, None, 19.86),
-    "evidential + vacuity": (None, None, None, 21.31),
+    "baseline": ("21.39", "78.91"),
+    "baseline + confidence": ("", "78.70"),
+    "baseline + boundary distance": ("", "77.06"),
+    "MC dropout + variance": ("12.51", "17.15"),
+    "ensemble + variance": ("10.31", "15.42"),
+    "SWAG + variance": ("20.94", "25.95"),
+    "variational + variance": ("90.62", "89.69"),
+    "multi-head + variance": ("", "19.86"),
+    "evidential + vacuity": ("", "21.31"),
 }
 
 
-def cell(run, key, interval=False):
-    condition, metric = key.split("/")
-    value, low, high = (100 * (part or 0) for part in run["conditions"][condition]["metrics"][metric].values())
-    return f"{value:.2f} ({low:.1f} to {high:.1f})" if interval else f"{value:.1f}"
+def read(name):
+    return json.loads((DOCS / f"results/{name}.json").read_text())
 
 
-def table(headings, rows):
-    return "\n".join("| " + " | ".join(row) + " |" for row in [headings, ["---"] * len(headings), *rows])
+def measured(key, interval=False):
+    def cell(run):
+        condition, metric = key.split("/")
+        value, low, high = (100 * (part or 0) for part in run["conditions"][condition]["metrics"][metric].values())
+        return f"{value:.2f} ({low:.1f} to {high:.1f})" if interval else f"{value:.1f}"
+
+    return cell
 
 
-def beside_published(runs, attack):
-    def row(run):
-        published = ["" if value is None else f"{value:.2f}" for value in PUBLISHED.get(run["name"], [None] * 4)]
-        clean = [cell(run, "clean/accuracy"), cell(run, "clean/deferral"), cell(run, "clean/risk", True), published[1]]
-        return [run["name"], *clean, cell(run, f"{attack}/deferral"), cell(run, f"{attack}/risk", True), published[3]]
+def against_control(study, title, metric):
+    pairs = next(each for each in study["comparisons"] if each["condition"].startswith(title))["differences"]
 
-    headings = ["Run", "Accuracy", "Deferred", "Risk", "Published", "Attacked: deferred", "Attacked: risk", "Published"]
-    return table(headings, map(row, runs))
+    def cell(run):
+        pair = next(p for p in pairs if (p["first"], p["second"], p["metric"]) == ("control", run["name"], metric))
+        text = f"{-100 * pair['value']:+.1f} ({-100 * pair['high']:+.1f} to {-100 * pair['low']:+.1f})"
+        return (text if pair["verdict"] == "within noise" else f"**{text}**").replace("-", "−")
 
-
-def figures(runs, columns):
-    rows = ([run["name"], *(cell(run, key, "worst" in key) for key in columns.values())] for run in runs)
-    return table(["Run", *columns], rows)
+    return cell
 
 
-runs = json.loads((DOCS / "results/published.json").read_text())["runs"]
-everything = [run for run in runs if "adaptive" in run["conditions"]]
-attacks = {"Transferred": "transfer", "Direct": "pgd", "Adaptive": "adaptive", "Worst case": "worst"}
-attacks["Direct, 8/255"] = "pgd_eps0.0314"
-elsewhere = {"ECE": "clean/ece", "CIFAR-100: AUROC": "ood/auroc", "deferred": "ood/deferral"}
-for shift in ("noise", "blur"):
-    elsewhere |= {f"{shift.title()}: accuracy": f"{shift}/accuracy", f"{shift}: deferred": f"{shift}/deferral"}
-tables = {
-    "direct": beside_published([run for run in runs if "transfer" not in run["conditions"]], "pgd"),
-    "transferred": beside_published([run for run in runs if "transfer" in run["conditions"]], "transfer"),
-    "attacks": figures(everything, {name: f"{condition}/wrong_answered" for name, condition in attacks.items()}),
-    "elsewhere": figures(everything, elsewhere),
-}
-page = (DOCS / "results.md").read_text()
-for name, text in tables.items():
-    page = re.sub(rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{text}\n\g<2>", page)
-(DOCS / "results.md").write_text(page)
+def table(runs, columns):
+    rows = [["Run", *columns], ["---"] * (len(columns) + 1)]
+    rows += [[run["name"], *(cell(run) for cell in columns.values())] for run in runs]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def risks(attack, published=False):
+    columns = {"Accuracy": measured("clean/accuracy"), "Deferred": measured("clean/deferral")}
+    columns["Risk"] = measured("clean/risk", True)
+    if published:
+        columns["Published"] = lambda run: PUBLISHED.get(run["name"], ("", ""))[0]
+    columns |= {
+        "Attacked: deferred": measured(f"{attack}/deferral"),
+        "Attacked: risk": measured(f"{attack}/risk", True),
+    }
+    if published:
+        columns["Attacked: published"] = lambda run: PUBLISHED.get(run["name"], ("", ""))[1]
+    return columns
+
+
+def having(study, condition):
+    return [run for run in study["runs"] if condition in run["conditions"]]
+
+
+def tables():
+    published, best, foolbox = read("published"), read("best"), read("foolbox")
+    default = having(published, "adaptive")
+    attacks = {
+        "Transferred": measured("transfer/wrong_answered"),
+        "Direct": measured("pgd/wrong_answered"),
+        "Adaptive": measured("adaptive/wrong_answered"),
+        "Worst case": measured("worst/wrong_answered", True),
+        "Direct, 8/255": measured("pgd_eps0.0314/wrong_answered"),
+    }
+    unfamiliar = {"CIFAR-100: AUROC": measured("ood/auroc"), "CIFAR-100: deferred": measured("ood/deferral")}
+    shifts = {
+        f"{shift.title()}: {heading}": measured(f"{shift}/{metric}")
+        for shift in ("noise", "blur")
+        for heading, metric in (("accuracy", "accuracy"), ("deferred", "deferral"))
+    }
+    differences = {
+        "Clean risk": against_control(published, "Clean", "risk"),
+        "Transferred risk": against_control(published, "Transferred", "risk"),
+        "Adaptive: wrong and answered": against_control(published, "Adaptive", "wrong_answered"),
+    }
+    scores = {"Risk": measured("clean/risk", True), "Transferred risk": measured("transfer/risk", True)}
+    counts = {"Our adaptive attack": "ours", "foolbox: PGD": "untargeted", "foolbox: all ten attacks": "foolbox"}
+    counts |= {"Any of them": "either", "Wrong under foolbox, answered or not": "wrong"}
+    return {
+        "direct": table([r for r in published["runs"] if "transfer" not in r["conditions"]], risks("pgd", True)),
+        "their scores": table(
+            [run for run in having(published, "transfer") if run["score"] in ("variance", "vacuity")],
+            risks("transfer", True),
+        ),
+        "default score": table(default, risks("transfer")),
+        "differences": table(default[1:], differences),
+        "scores": table(
+            [run for run in published["runs"] if run["name"].startswith("ensemble")],
+            scores | {"CIFAR-100: AUROC": measured("ood/auroc")},
+        ),
+        "attacks": table(default, attacks),
+        "elsewhere": table(default, {"ECE": measured("clean/ece")} | unfamiliar | shifts),
+        "best": table(having(best, "adaptive"), risks("transfer") | {"ECE": measured("clean/ece", True)}),
+        "best attacks": table(having(best, "adaptive"), attacks | {"CIFAR-100: AUROC": measured("ood/auroc")}),
+        "foolbox": table(
+            [foolbox | {"name": foolbox["run"]}],
+            {h: lambda run, key=key: f"{100 * run['counts'][key] / run['rows']:.1f}" for h, key in counts.items()},
+        ),
+    }
+
+
+if __name__ == "__main__":
+    page = (DOCS / "results.md").read_text()
+    for name, text in tables().items():
+        page, found = re.subn(rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{text}\n\g<2>", page)
+        assert found == 1, f"The page has no place for the table {name!r}."
+    (DOCS / "results.md").write_text(page)

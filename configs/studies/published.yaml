@@ -4,6 +4,7 @@ common:
   config: [cifar10]
   test:
     monitor:
+      ood: {class_path: humble_lightning.CIFAR100}
       attacks:
         # Their 0.03 and 0.007 in normalised units.
         - &transfer
@@ -25,7 +26,6 @@ runs:
   - name: control
     test: &everything
       monitor:
-        ood: &unfamiliar {class_path: humble_lightning.CIFAR100}
         shifts:
           - {class_path: humble_lightning.Shift, init_args: {name: noise, severities: [2]}}
           - {class_path: humble_lightning.Shift, init_args: {name: blur, severities: [3]}}
@@ -55,5 +55,5 @@ runs:
   - {name: evidential + vacuity, fit_of: evidential, test: {monitor: {score: vacuity}}}
 
   # The remaining scores, on one set of draws.
-  - {name: ensemble + entropy, fit_of: ensemble, test: {monitor: {score: entropy, ood: *unfamiliar}}}
-  - {name: ensemble + mutual information, fit_of: ensemble, test: {monitor: {score: mutual_information, ood: *unfamiliar}}}
+  - {name: ensemble + entropy, fit_of: ensemble, test: {monitor: {score: entropy}}}
+  - {name: ensemble + mutual information, fit_of: ensemble, test: {monitor: {score: mutual_information}}}
