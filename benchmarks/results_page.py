@@ -26,7 +26,7 @@ def read(name):
 def measured(key, interval=False):
     def cell(run):
         condition, metric = key.split("/")
-        value, low, high = (100 * (part or 0) for part in run["conditions"][condition]["metrics"][metric].values())
+        value, low, high = (100 * part for part in run["conditions"][condition]["metrics"][metric].values())
         return f"{value:.2f} ({low:.1f} to {high:.1f})" if interval else f"{value:.1f}"
 
     return cell

@@ -107,7 +107,7 @@ def _is_list(part: Any) -> bool:
 
 def _without_answers(answers: dict[str, Any], problems: Sequence[str]) -> dict[str, Any]:
     """A row that could not be read is deferred, and says why in place of an answer."""
-    unread = torch.from_numpy(np.array(problems, dtype=object).astype(bool))
+    unread = torch.from_numpy(np.asarray(problems, dtype=object).astype(bool))
     answers = map_tensors(lambda t: t.cpu().masked_fill(unread, torch.nan if t.is_floating_point() else True), answers)
     for name, values in answers.items():
         if isinstance(values, list):

@@ -23,9 +23,10 @@ from humble_lightning.labels import target_tensor
 
 
 class Watcher:
-    def __init__(self, trainer: Trainer, loader: Any, task: Task) -> None:
+    def __init__(self, trainer: Trainer, loader: Any, task: Task, spy: StepSpy | None = None) -> None:
+        """``spy`` is an earlier epoch's, which need not check again."""
         self.trainer, self.task, self.shard = trainer, task, Shard(trainer, loader)
-        self.spy = StepSpy(trainer, trainer.lightning_module, adapter_of(trainer), task.paired)
+        self.spy = spy or StepSpy(trainer, trainer.lightning_module, adapter_of(trainer), task.paired)
         # One growing block: a small tensor kept for each batch would pin the heap between the large ones.
         self.fingerprints = array("q")
 
@@ -53,9 +54,7 @@ class FitWatcher(Watcher):
     """The plain network's calibration, at next to no cost."""
 
     def __init__(self, trainer: Trainer, loader: Any, task: Task, fingerprint: bool, spy: StepSpy | None) -> None:
-        """``spy`` is an earlier epoch's, which need not check again."""
-        super().__init__(trainer, loader, task)
-        self.spy = spy or self.spy
+        super().__init__(trainer, loader, task, spy)
         self.card, self.fingerprint = Scorecard.of(task, gated=False), fingerprint
         self._pending: list[tuple[Tensor, Tensor]] = []
 
