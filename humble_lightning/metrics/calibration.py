@@ -99,6 +99,10 @@ class ExpectedCalibrationError(Estimator):
         self._bin_waiting()  # or it would copy them all at each call
         return super().forward(*args, **kwargs)
 
+    def sync(self, *args: Any, **kwargs: Any) -> None:
+        self._bin_waiting()  # so that a process without rows sends tensors of the same type
+        super().sync(*args, **kwargs)
+
     def _bin_waiting(self) -> None:
         if self.binning == "width":
             self.sums, self.waiting = self._all_sums(), []

@@ -79,6 +79,22 @@ def test_a_long_run_of_updates_calls_and_merges_gives_the_direct_value(binning):
     assert metrics[0].compute() == pytest.approx(binned_gap(confidence, right, groups), rel=1e-5)
 
 
+def test_a_process_without_rows_syncs_tensors_of_the_same_form():
+    def sent(metric):
+        forms = []
+
+        def gather(tensor, group):
+            forms.append((tensor.dtype, tensor.shape))
+            return [tensor]
+
+        metric.sync(gather, distributed_available=lambda: True)
+        return forms
+
+    (probs, target), fed = predictions(), m.ExpectedCalibrationError()
+    fed.update(probs.double(), target)
+    assert sent(fed) == sent(m.ExpectedCalibrationError()) != []
+
+
 def test_logits_and_stray_labels_are_refused():
     with pytest.raises(HumbleError, match="not probabilities"):
         m.ExpectedCalibrationError().update(torch.rand(9, 4), torch.zeros(9, dtype=torch.long))
