@@ -215,7 +215,7 @@ class Bench:
             expected = peer[1]._glm_predictive_distribution(x)[1]
             error = float((covariance - expected).abs().max() / expected.abs().max())
             print(f"  covariances differ by {error:.1e} of the largest entry")
-            return error < 0.01 and within(0.02)(own[0], peer[0])
+            return error < 0.01 and within(0.005)(own[0], peer[0])
 
         contestants = {"ours": ours} | {
             f"laplace-torch, {name}": functools.partial(theirs, make) for name, make in LAYOUTS.items()
