@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from humble_lightning import CIFAR10, NPZ, load_predictor
-from humble_lightning.digests import row_fingerprints
+from humble_lightning.core.digests import row_fingerprints
 from humble_lightning.evaluation.results import Results, write_json
 
 BATCH = 125

@@ -23,7 +23,7 @@ hush()
 checks = 0
 if options.accelerator == "cuda":
     print(torch.cuda.get_device_name(), "torch", torch.__version__, flush=True)
-    tests = Path(__file__).parent.parent / "tests/parallel/test_cuda.py"
+    tests = Path(__file__).parent.parent / "tests/workers/test_cuda.py"
     checks = subprocess.run([sys.executable, "-m", "pytest", "-q", tests], timeout=300).returncode
 
 

@@ -28,8 +28,9 @@ from humble_lightning import (
     VariationalCNN,
 )
 from humble_lightning.cli.runs import Run
-from humble_lightning.inference import Network, NetworkDraws, Predictor
-from humble_lightning.inference.draws import unite
+from humble_lightning.core.draws import NetworkDraws, unite
+from humble_lightning.core.network import Network
+from humble_lightning.core.predictor import Predictor
 
 ROWS, TRAINING_ROWS = 500, 9600
 LAYOUTS = {"as its users run it": plain, "given our network": tuned}

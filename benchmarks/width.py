@@ -27,9 +27,9 @@ from humble_lightning import (
     metrics,
 )
 from humble_lightning.cli import main as humble
+from humble_lightning.core.network import Network
 from humble_lightning.data.unlabelled import unlabelled
-from humble_lightning.inference import Network
-from humble_lightning.inference.swag import batch_norm_statistics, learning_batch_norms
+from humble_lightning.methods.swag import batch_norm_statistics, learning_batch_norms
 from humble_lightning.report.dashboard import publish
 
 

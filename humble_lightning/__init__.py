@@ -7,7 +7,6 @@ if TYPE_CHECKING:
     from humble_lightning.attacks import *  # noqa: F403
     from humble_lightning.callbacks import *  # noqa: F403
     from humble_lightning.data import *  # noqa: F403
-    from humble_lightning.inference import *  # noqa: F403
     from humble_lightning.models import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -15,14 +14,19 @@ __version__ = "0.1.0"
 # Imported on first use: Lightning takes seconds to load, and a deployed Predictor does not need it.
 _EXPORTS = {
     "attacks": "AdaptivePGD PGD TransferPGD",
+    "calibration.conformal": "Conformal",
     "callbacks": "AdversarialTraining DeepEnsemble Laplace MCDropout Method PredictionWriter SWAG SavedPredictor "
     "UncertaintyMonitor Variational",
+    "core.adapter": "Adapter",
+    "core.predictor": "Predictor",
     "data": "CIFAR10 CIFAR100 CSV Digits FashionMNIST ImageFolders NPZ Scraps",
+    "deployment.export": "export_onnx",
+    "deployment.predictor_file": "load_predictor",
     "errors": "HumbleError",
     "evaluation": "Shift",
-    "inference": "Adapter BoundaryDistance Conformal Predictor export_onnx kl_divergence load_predictor "
-    "make_variational",
+    "methods.variational": "kl_divergence make_variational",
     "models": "BaselineCNN EvidentialCNN MultiHeadCNN TabularMLP VariationalCNN",
+    "scores.boundary_distance": "BoundaryDistance",
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}
 __all__ = list(_HOMES)

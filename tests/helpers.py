@@ -12,7 +12,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from humble_lightning import UncertaintyMonitor
-from humble_lightning.inference import Gate, Network, NetworkDraws, Predictor, calibrate
+from humble_lightning.core.draws import NetworkDraws
+from humble_lightning.core.network import Network
+from humble_lightning.core.predictor import Predictor
+from humble_lightning.evaluation.calibrating import Gate, calibrate
 
 
 def blobs(rows, seed=0, shape=(8,), classes=3, noise=0.25):

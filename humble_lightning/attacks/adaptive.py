@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from humble_lightning.attacks.pgd import PGD
-from humble_lightning.inference.inputs import Inputs, take_rows
-from humble_lightning.inference.predictor import Predictor
-from humble_lightning.inference.task import Mixture
+from humble_lightning.core.inputs import Inputs, take_rows
+from humble_lightning.core.predictor import Predictor
+from humble_lightning.core.task import Mixture
 
 
 class AdaptivePGD(PGD):

@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from humble_lightning.core.gradients import Perturbed, by_rows, differentiating
+from humble_lightning.core.inputs import Inputs, take_rows, to_device
+from humble_lightning.core.predictor import Predictor
+from humble_lightning.core.task import Mixture
 from humble_lightning.errors import HumbleError, check_choice, check_count, check_positive
-from humble_lightning.inference.gradients import Perturbed, by_rows, differentiating
-from humble_lightning.inference.inputs import Inputs, take_rows, to_device
-from humble_lightning.inference.predictor import Predictor
-from humble_lightning.inference.task import Mixture
 
 #: For each row: the loss to climb, whether it is wrong, and what ranks two points that are equally wrong.
 Objective = Callable[[Mixture], tuple[Tensor, Tensor, Tensor]]

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from humble_lightning.attacks.pgd import PGD
-from humble_lightning.digests import digest
+from humble_lightning.core.digests import digest
+from humble_lightning.core.draws import NetworkDraws
+from humble_lightning.core.gradients import differentiating
+from humble_lightning.core.inputs import Inputs, named_tensors, to_device
+from humble_lightning.core.network import Network
+from humble_lightning.core.predictor import Predictor, make_task
+from humble_lightning.deployment.predictor_file import build_module, load_predictor
 from humble_lightning.errors import HumbleError
 from humble_lightning.files import atomic, read_tensors
-from humble_lightning.inference.draws import NetworkDraws
-from humble_lightning.inference.gradients import differentiating
-from humble_lightning.inference.inputs import Inputs, named_tensors, to_device
-from humble_lightning.inference.network import Network
-from humble_lightning.inference.predictor import Predictor, make_task
-from humble_lightning.inference.storage import build_module, load_predictor
 
 
 class TransferPGD(PGD):

@@ -1,6 +1,6 @@
 """Lightning callbacks. They decide when things happen; the mathematics lives in plain classes and functions."""
 
-from humble_lightning.callbacks.adversarial import AdversarialTraining
+from humble_lightning.callbacks.adversarial_training import AdversarialTraining
 from humble_lightning.callbacks.ensemble import DeepEnsemble
 from humble_lightning.callbacks.laplace import Laplace
 from humble_lightning.callbacks.mc_dropout import MCDropout

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from humble_lightning.callbacks.method import Context, Method, compose
-from humble_lightning.digests import row_fingerprints
+from humble_lightning.core.digests import row_fingerprints
+from humble_lightning.core.network import Network
+from humble_lightning.core.predictor import Predictor, Score
+from humble_lightning.core.task import Task
 from humble_lightning.errors import HumbleError
-from humble_lightning.inference.calibration import Gate, fit_mixture, inspect_predictor, observe_rows, promises
-from humble_lightning.inference.network import Network
-from humble_lightning.inference.predictor import Predictor, Score
-from humble_lightning.inference.task import Task
-from humble_lightning.integration.leaks import NOTED_SHARE, FitRecord, shared_rows
-from humble_lightning.integration.sources import Sources
-from humble_lightning.integration.spy import layers_run
+from humble_lightning.evaluation.calibrating import Gate, fit_mixture, inspect_predictor, observe_rows, promises
+from humble_lightning.evaluation.leaks import NOTED_SHARE, FitRecord, shared_rows
+from humble_lightning.trainer.sources import Sources
+from humble_lightning.trainer.spy import layers_run
 
 NO_GUARANTEE = (
     "No guarantee is claimed: the calibration rows are validation rows, which may have chosen the checkpoint. Pass "

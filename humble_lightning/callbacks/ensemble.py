@@ -12,16 +12,16 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from humble_lightning.callbacks.method import Context, Method, check_methods_present, compose, methods_of
+from humble_lightning.core.draws import Draws, unite
+from humble_lightning.core.network import Network
 from humble_lightning.errors import HumbleError, check_choice, check_count
 from humble_lightning.files import existing, read_tensors
-from humble_lightning.inference.draws import Draws, unite
-from humble_lightning.inference.network import Network
-from humble_lightning.integration import internals
-from humble_lightning.integration.ranks import gather
-from humble_lightning.parallel.crew import Crew, MemberError, worker_context
-from humble_lightning.parallel.placement import granted_devices, hosted, member_seeds
-from humble_lightning.parallel.plan import plan_fit
-from humble_lightning.parallel.worker import START, Position, check_finite
+from humble_lightning.trainer import internals
+from humble_lightning.trainer.ranks import gather
+from humble_lightning.workers.placement import granted_devices, hosted, member_seeds
+from humble_lightning.workers.plan import plan_fit
+from humble_lightning.workers.pool import Crew, MemberError, worker_context
+from humble_lightning.workers.worker import START, Position, check_finite
 
 
 class DeepEnsemble(Method):

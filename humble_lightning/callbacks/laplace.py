@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from humble_lightning.callbacks.method import Context, Method
+from humble_lightning.core.draws import Draws, NetworkDraws, Noise, fastest_layout, nearly_equal
+from humble_lightning.core.gradients import differentiating
+from humble_lightning.core.inputs import Inputs, take_rows
+from humble_lightning.core.network import Architecture, Network, layers_in_call_order
 from humble_lightning.errors import HumbleError, check_count, check_positive
-from humble_lightning.inference.classification import Classification
-from humble_lightning.inference.draws import Draws, NetworkDraws, Noise, fastest_layout, nearly_equal
-from humble_lightning.inference.gradients import differentiating
-from humble_lightning.inference.inputs import Inputs, take_rows
-from humble_lightning.inference.network import Architecture, Network, layers_in_call_order
+from humble_lightning.tasks.classification import Classification
 
 # With more outputs than this, only the diagonal of G is kept.
 FULL_CURVATURE_LIMIT = 256

@@ -5,13 +5,13 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from humble_lightning.callbacks.method import Context, Method
+from humble_lightning.core.draws import Draws
+from humble_lightning.core.network import Architecture, Network
+from humble_lightning.core.randomness import own_randomness
 from humble_lightning.errors import check_count
-from humble_lightning.inference.draws import Draws
-from humble_lightning.inference.dropout import dropout_draws, dropout_row_axes
-from humble_lightning.inference.network import Architecture, Network
-from humble_lightning.integration.base import adapter_of, task_of
-from humble_lightning.integration.randomness import own_randomness
-from humble_lightning.integration.spy import layers_run
+from humble_lightning.methods.mc_dropout import dropout_draws, dropout_row_axes
+from humble_lightning.trainer.callback import adapter_of, task_of
+from humble_lightning.trainer.spy import layers_run
 
 
 class MCDropout(Method):

@@ -9,16 +9,16 @@ from typing import Any, ClassVar, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from humble_lightning.core.draws import Draws, NetworkDraws
+from humble_lightning.core.inputs import Inputs, row_count, take_rows
+from humble_lightning.core.network import Network
+from humble_lightning.core.task import Task
 from humble_lightning.errors import HumbleError
-from humble_lightning.inference.calibration import tuning_rows
-from humble_lightning.inference.draws import Draws, NetworkDraws
-from humble_lightning.inference.inputs import Inputs, row_count, take_rows
-from humble_lightning.inference.network import Network
-from humble_lightning.inference.task import Task
-from humble_lightning.inference.variational import DEFAULT_SAMPLES, variational_draws, variational_layers
-from humble_lightning.integration import internals
-from humble_lightning.integration.base import HumbleCallback
-from humble_lightning.integration.sources import Batch, Sources
+from humble_lightning.evaluation.calibrating import tuning_rows
+from humble_lightning.methods.variational import DEFAULT_SAMPLES, variational_draws, variational_layers
+from humble_lightning.trainer import internals
+from humble_lightning.trainer.callback import HumbleCallback
+from humble_lightning.trainer.sources import Batch, Sources
 
 
 @dataclass

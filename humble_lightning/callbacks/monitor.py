@@ -9,30 +9,30 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 from humble_lightning.attacks import PGD, TransferPGD
+from humble_lightning.calibration.conformal import Conformal
 from humble_lightning.callbacks.building import Built, build_predictor
+from humble_lightning.callbacks.loops import FitWatcher, TestWatcher, Watcher
 from humble_lightning.callbacks.method import check_methods_present, methods_of
 from humble_lightning.callbacks.predicting import Predicting
-from humble_lightning.callbacks.watching import FitWatcher, TestWatcher, Watcher
-from humble_lightning.digests import digest
+from humble_lightning.core.adapter import Adapter, as_adapter
+from humble_lightning.core.digests import digest
+from humble_lightning.core.predictor import Predictor, Score, check_score, make_task
+from humble_lightning.core.randomness import own_randomness
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation import Evaluator, Results, Shift
+from humble_lightning.evaluation.calibrating import Gate
 from humble_lightning.evaluation.evaluator import unfamiliar_rows
+from humble_lightning.evaluation.leaks import FitRecord, judge_overlap, shared_rows
 from humble_lightning.evaluation.scorecards import Rows
 from humble_lightning.files import existing, writable
-from humble_lightning.inference.adapter import Adapter, as_adapter
-from humble_lightning.inference.boundary import BoundaryDistance
-from humble_lightning.inference.calibration import Gate
-from humble_lightning.inference.conformal import Conformal
-from humble_lightning.inference.predictor import Predictor, Score, check_score, make_task
-from humble_lightning.inference.variational import variational_layers
-from humble_lightning.integration import internals
-from humble_lightning.integration.base import output_of, task_of
-from humble_lightning.integration.leaks import FitRecord, judge_overlap, shared_rows
-from humble_lightning.integration.loaders import each_loader
-from humble_lightning.integration.randomness import own_randomness
-from humble_lightning.integration.sources import Sources
-from humble_lightning.integration.spy import StepSpy
+from humble_lightning.methods.variational import variational_layers
 from humble_lightning.report import dashboard
+from humble_lightning.scores.boundary_distance import BoundaryDistance
+from humble_lightning.trainer import internals
+from humble_lightning.trainer.callback import output_of, task_of
+from humble_lightning.trainer.loaders import each_loader
+from humble_lightning.trainer.sources import Sources
+from humble_lightning.trainer.spy import StepSpy
 
 log = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from humble_lightning.core.adapter import Adapter, as_adapter
+from humble_lightning.core.inputs import map_tensors, row_count
+from humble_lightning.core.predictor import Predictor
+from humble_lightning.deployment.predictor_file import load_predictor
+from humble_lightning.deployment.table import Table
 from humble_lightning.errors import HumbleError
-from humble_lightning.inference.adapter import Adapter, as_adapter
-from humble_lightning.inference.inputs import map_tensors, row_count
-from humble_lightning.inference.predictor import Predictor
-from humble_lightning.inference.storage import load_predictor
-from humble_lightning.inference.table import Table
-from humble_lightning.integration import internals
-from humble_lightning.integration.base import Declarations
-from humble_lightning.integration.loaders import base_dataset, each_loader
-from humble_lightning.integration.ranks import Shard
+from humble_lightning.trainer import internals
+from humble_lightning.trainer.callback import Declarations
+from humble_lightning.trainer.loaders import base_dataset, each_loader
+from humble_lightning.trainer.ranks import Shard
 
 NAME_KEYS = ("name", "path", "file", "filename", "file_name", "id")
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from humble_lightning.callbacks.method import Context, Method
+from humble_lightning.core.draws import Draws, NetworkDraws, fastest_layout
+from humble_lightning.core.network import Network, plain_name
 from humble_lightning.errors import HumbleError, check_count, check_fraction, check_positive
 from humble_lightning.files import unused
-from humble_lightning.inference.draws import Draws, NetworkDraws, fastest_layout
-from humble_lightning.inference.network import Network, plain_name
-from humble_lightning.inference.swag import SWAGMoments, batch_norm_statistics, learning_batch_norms
-from humble_lightning.integration import internals
+from humble_lightning.methods.swag import SWAGMoments, batch_norm_statistics, learning_batch_norms
+from humble_lightning.trainer import internals
 
 DEFAULT_START = 0.75
 SNAPSHOTS = 20

@@ -9,18 +9,18 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from humble_lightning.callbacks.method import Context, Method
+from humble_lightning.core.draws import Draws
+from humble_lightning.core.network import Network
 from humble_lightning.errors import HumbleError, check_count, check_positive
-from humble_lightning.inference.draws import Draws
-from humble_lightning.inference.network import Network
-from humble_lightning.inference.variational import (
+from humble_lightning.methods.variational import (
     DEFAULT_SAMPLES,
     INITIAL_STD,
     kl_divergence,
     make_variational,
     variational_draws,
 )
-from humble_lightning.integration import internals
-from humble_lightning.integration.loaders import row_total
+from humble_lightning.trainer import internals
+from humble_lightning.trainer.loaders import row_total
 
 
 class Variational(Method):

@@ -6,11 +6,11 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from humble_lightning.callbacks.predicting import Predicting, joined
+from humble_lightning.deployment.table import Table
 from humble_lightning.errors import HumbleError
 from humble_lightning.files import writable
-from humble_lightning.inference.table import Table
-from humble_lightning.integration import internals
-from humble_lightning.integration.base import HumbleCallback
+from humble_lightning.trainer import internals
+from humble_lightning.trainer.callback import HumbleCallback
 
 
 class PredictionWriter(HumbleCallback):

@@ -11,12 +11,12 @@ from torch import nn, optim
 
 from humble_lightning.attacks import PGD
 from humble_lightning.callbacks import Method
-from humble_lightning.digests import digest
+from humble_lightning.core.digests import digest
+from humble_lightning.core.predictor import Score
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation import Shift
 from humble_lightning.files import check_version, read_tensors, read_yaml, unused
-from humble_lightning.inference import Score
-from humble_lightning.integration.base import HumbleCallback
+from humble_lightning.trainer.callback import HumbleCallback
 
 PACKAGE = Path(__file__).parent.parent
 # A wheel has them inside the package, and a checkout beside it.

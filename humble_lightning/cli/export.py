@@ -6,8 +6,9 @@ from pathlib import Path
 from jsonargparse import ArgumentParser
 from torch import nn
 
+from humble_lightning.deployment.export import export_onnx
+from humble_lightning.deployment.predictor_file import load_predictor
 from humble_lightning.files import writable
-from humble_lightning.inference import export_onnx, load_predictor
 
 
 def main(command: str, arguments: Sequence[str]) -> None:

@@ -15,13 +15,13 @@ import humble_lightning.data
 import humble_lightning.models  # noqa: F401 - with these loaded, a class's bare name is enough
 from humble_lightning.callbacks import DeepEnsemble, Method, PredictionWriter, SavedPredictor, UncertaintyMonitor
 from humble_lightning.cli import configs
+from humble_lightning.core.digests import digest
 from humble_lightning.data.unlabelled import unlabelled
-from humble_lightning.digests import digest
+from humble_lightning.deployment.predictor_file import read_predictor_file
 from humble_lightning.errors import HumbleError
-from humble_lightning.inference.storage import read_predictor_file
-from humble_lightning.integration import internals
 from humble_lightning.models.learner import Learner
 from humble_lightning.report.tables import print_results
+from humble_lightning.trainer import internals
 
 DEFAULTS = {"model": {"class_path": "humble_lightning.BaselineCNN"}}
 GATE_SETTINGS = {"deferral": None, "max_risk": None, "score": None, "conformal": None, "temperature": False}

@@ -22,7 +22,7 @@ from humble_lightning.attacks import TransferPGD
 from humble_lightning.cli import configs
 from humble_lightning.cli.plan import Entry, read_study, with_checkpoints
 from humble_lightning.cli.runs import Run
-from humble_lightning.digests import digest
+from humble_lightning.core.digests import digest
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.results import SUMMARY, Results
 from humble_lightning.files import atomic, writable

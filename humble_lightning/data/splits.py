@@ -10,7 +10,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from humble_lightning.digests import digest
+from humble_lightning.core.digests import digest
 from humble_lightning.errors import HumbleError, check_choice, check_count, check_fraction
 from humble_lightning.files import check_version
 

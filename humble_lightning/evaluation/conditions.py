@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from humble_lightning.attacks import PGD
+from humble_lightning.core.inputs import Inputs
+from humble_lightning.core.predictor import Predictor
 from humble_lightning.evaluation.shifts import Shift
-from humble_lightning.inference.inputs import Inputs
-from humble_lightning.inference.predictor import Predictor
 
 ATTACKS = ("transfer", "pgd", "adaptive")
 

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from humble_lightning import metrics as m
 from humble_lightning.attacks import PGD
-from humble_lightning.digests import digest, row_fingerprints
+from humble_lightning.core.digests import digest, row_fingerprints
+from humble_lightning.core.inputs import Inputs, join_rows, row_count, take_rows, to_device
+from humble_lightning.core.predictor import Predictor
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.checks import run_checks
 from humble_lightning.evaluation.conditions import ATTACKS, Condition, attack_name, conditions_for
@@ -17,8 +19,6 @@ from humble_lightning.evaluation.gallery import Gallery
 from humble_lightning.evaluation.results import Results
 from humble_lightning.evaluation.scorecards import Rows, Scorecard
 from humble_lightning.evaluation.shifts import Shift
-from humble_lightning.inference.inputs import Inputs, join_rows, row_count, take_rows, to_device
-from humble_lightning.inference.predictor import Predictor
 from humble_lightning.metrics.deferral import worst_case
 
 # Metrics are fed about this many numbers at a time: each update has a fixed cost, which small batches would multiply.

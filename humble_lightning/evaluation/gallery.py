@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from humble_lightning.core.inputs import Inputs, first_tensor
+from humble_lightning.core.task import Prediction
 from humble_lightning.evaluation.scorecards import Rows, Scorecard
-from humble_lightning.inference.inputs import Inputs, first_tensor
-from humble_lightning.inference.task import Prediction
 
 SIZE = 12
 SIDE = 96

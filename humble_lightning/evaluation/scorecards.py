@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from humble_lightning import metrics as m
-from humble_lightning.inference.inputs import join_rows
-from humble_lightning.inference.task import Prediction, Task
+from humble_lightning.core.inputs import join_rows
+from humble_lightning.core.task import Prediction, Task
 from humble_lightning.metrics.classification import brier_losses, log_losses
 from humble_lightning.metrics.regression import gaussian_losses, squared_errors
 

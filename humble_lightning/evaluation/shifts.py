@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from humble_lightning.digests import row_fingerprints
+from humble_lightning.core.digests import row_fingerprints
+from humble_lightning.core.gradients import Perturbed
+from humble_lightning.core.inputs import Inputs
 from humble_lightning.errors import HumbleError, check_choice
-from humble_lightning.inference.gradients import Perturbed
-from humble_lightning.inference.inputs import Inputs
 
 #: The strength at severities 1 to 5.
 STRENGTHS: dict[str, Sequence[float]] = {

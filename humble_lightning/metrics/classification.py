@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from humble_lightning.core.labels import check_probabilities, class_indices
 from humble_lightning.errors import HumbleError
-from humble_lightning.labels import check_probabilities, class_indices
 from humble_lightning.metrics.base import Mean, Rate
 
 

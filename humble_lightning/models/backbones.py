@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from humble_lightning.core.inputs import channels_last
 from humble_lightning.errors import HumbleError, check_positive
-from humble_lightning.inference.inputs import channels_last
 
 CIFAR_MEAN, CIFAR_STD = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
 

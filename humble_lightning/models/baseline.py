@@ -5,8 +5,8 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from humble_lightning.core.labels import class_indices
 from humble_lightning.errors import HumbleError, check_choice, check_count, check_fraction
-from humble_lightning.labels import class_indices
 from humble_lightning.models.backbones import BACKBONES, Normalise
 from humble_lightning.models.learner import Learner
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from humble_lightning.core.draws import Draws, NetworkDraws
+from humble_lightning.core.labels import class_indices
+from humble_lightning.core.network import Network
 from humble_lightning.errors import check_count, check_positive
-from humble_lightning.inference.draws import Draws, NetworkDraws
-from humble_lightning.inference.network import Network
-from humble_lightning.labels import class_indices
 from humble_lightning.models.baseline import BaselineCNN
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from humble_lightning.core.draws import Draws, NetworkDraws, Noise
+from humble_lightning.core.network import Architecture, Network
 from humble_lightning.errors import check_count
-from humble_lightning.inference.draws import Draws, NetworkDraws, Noise
-from humble_lightning.inference.network import Architecture, Network
 from humble_lightning.models.baseline import BaselineCNN
 
 

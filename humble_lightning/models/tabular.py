@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from humble_lightning.core.labels import class_indices
+from humble_lightning.core.randomness import own_randomness
 from humble_lightning.errors import HumbleError, check_count, check_fraction
-from humble_lightning.integration import internals
-from humble_lightning.integration.loaders import each_loader, whole
-from humble_lightning.integration.randomness import own_randomness
-from humble_lightning.labels import class_indices
 from humble_lightning.models.learner import Learner
+from humble_lightning.trainer import internals
+from humble_lightning.trainer.loaders import each_loader, whole
 
 LEAST_VARIANCE = 1e-4  # in units of the target's own
 

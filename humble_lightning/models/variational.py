@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from humble_lightning.callbacks.variational import training_rows, with_kl
+from humble_lightning.core.draws import Draws
+from humble_lightning.core.network import Network
 from humble_lightning.errors import check_count, check_positive
-from humble_lightning.inference.draws import Draws
-from humble_lightning.inference.network import Network
-from humble_lightning.inference.variational import DEFAULT_SAMPLES, INITIAL_STD, make_variational, variational_draws
+from humble_lightning.methods.variational import DEFAULT_SAMPLES, INITIAL_STD, make_variational, variational_draws
 from humble_lightning.models.baseline import BaselineCNN
 
 

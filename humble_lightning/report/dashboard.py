@@ -9,9 +9,9 @@ import numpy as np
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from humble_lightning.core.task import Task
 from humble_lightning.evaluation.results import Results
 from humble_lightning.evaluation.scorecards import Scorecard
-from humble_lightning.inference.task import Task
 from humble_lightning.report import wording
 
 

@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from humble_lightning.digests import digest
+from humble_lightning.core.digests import digest
 from humble_lightning.evaluation.results import Results
 from humble_lightning.report import wording
 

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from humble_lightning import PGD, SWAG, AdaptivePGD, HumbleError, Laplace, MCDropout, TransferPGD, load_predictor
 from humble_lightning.callbacks import Method
-from humble_lightning.inference import NetworkDraws
-from humble_lightning.integration.leaks import shared_rows
+from humble_lightning.core.draws import NetworkDraws
+from humble_lightning.evaluation.leaks import shared_rows
 from humble_lightning.metrics import ExpectedCalibrationError
 from tests.helpers import Data, Project, blobs, fit_and_test, loader, mlp, monitor, same_weights, trained, trainer
 

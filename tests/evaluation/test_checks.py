@@ -3,8 +3,9 @@ import torch
 from torch import nn
 
 from humble_lightning import PGD, Digits, Shift, TransferPGD, VariationalCNN
+from humble_lightning.core.draws import NetworkDraws
+from humble_lightning.core.network import Network
 from humble_lightning.evaluation import Evaluator
-from humble_lightning.inference import Network, NetworkDraws
 from tests.helpers import blobs, fit_and_test, gated, mlp, monitor, trained
 
 

@@ -16,7 +16,7 @@ from humble_lightning import (
     VariationalCNN,
     load_predictor,
 )
-from humble_lightning.inference import Network
+from humble_lightning.core.network import Network
 from humble_lightning.models.evidential import DirichletDraws, kl_from_uniform
 from tests.helpers import fit_and_test, monitor, same_weights, trainer
 

@@ -1,0 +1,1 @@
+"""The mathematics of temperatures, gates and conformal sets."""

@@ -1,0 +1,1 @@
+"""Batches, networks, draws and the Predictor, with the contracts of tasks and scores."""

@@ -1,0 +1,1 @@
+"""The predictor file, ONNX and tables of decisions."""

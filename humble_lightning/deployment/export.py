@@ -1,0 +1,115 @@
+"""A whole Predictor, gate included, as ONNX."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from humble_lightning.core.draws import nearly_equal
+from humble_lightning.core.inputs import Inputs, map_tensors, named_tensors, take_rows
+from humble_lightning.core.predictor import Predictor
+from humble_lightning.errors import HumbleError
+from humble_lightning.files import atomic
+
+SIZE_LIMIT = 2**31
+LEFT_OUT = ("log_probs", "unscaled_log_probs", "draw_means", "draw_variances")
+
+
+class _Flat(nn.Module):
+    """ONNX takes and returns flat lists of tensors."""
+
+    def __init__(self, predictor: Predictor, like: Inputs) -> None:
+        super().__init__()
+        self.predictor, self.layout = predictor, map_tensors(lambda _: torch.empty(0), like)
+
+    def answer(self, *tensors: Tensor) -> dict[str, Tensor]:
+        remaining = iter(tensors)
+        fields = self.predictor(map_tensors(lambda _: next(remaining), self.layout))._asdict()
+        return {name: value for name, value in fields.items() if value is not None and name not in LEFT_OUT}
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.answer(*tensors).values())
+
+
+@torch.no_grad()
+def export_onnx(predictor: Predictor, path: str | Path, example: Inputs | None = None) -> list[str]:
+    """Writes ``path`` only if onnxruntime then gives the Predictor's answers, and returns the outputs' names.
+
+    Args:
+        predictor: A Predictor on the CPU.
+        path: The file to write.
+        example: Real inputs to trace and check with. Made-up ones by default.
+    """
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise HumbleError(f"Export needs {error.name}. Install this package with its [onnx] extra.") from error
+    if sum({id(t): t.nbytes for t in predictor.draws.all_weights()}.values()) > SIZE_LIMIT:
+        raise HumbleError("The draws' weights exceed ONNX's limit of 2 GB for one file. Use fewer samples.")
+    example = predictor.inputs.example(7) if example is None else example
+    flat = _Flat(predictor, example).eval()
+    traced = named_tensors(take_rows(example, [0, -1, 0]))
+    names, rows = list(flat.answer(*traced.values())), torch.export.Dim("rows")
+    free = {name: seen["shape"] for name, seen in predictor.inputs.tensors.items()}
+    shapes = tuple(
+        {0: rows} | {axis: torch.export.Dim.AUTO for axis, size in enumerate(free.get(name, []), 1) if size is None}
+        for name in traced
+    )
+    with _quiet():
+        try:
+            program = torch.export.export(flat, tuple(traced.values()), dynamic_shapes=(shapes,), strict=False)
+            # Its checks of types cannot run on vectorised draws, and ONNX would drop them anyway.
+            check = torch.ops.aten._assert_tensor_metadata.default
+            for node in program.graph.find_nodes(op="call_function", target=check):
+                program.graph.erase_node(node)
+            program.graph_module.recompile()
+            model = torch.onnx.export(program, input_names=list(traced), output_names=names, verbose=False)
+        except HumbleError:
+            raise
+        except Exception as error:  # torch has no one error for an operation that it cannot export
+            while torch._C._functorch.peek_interpreter_stack():  # a failure inside vmap leaves the process in it
+                torch._C._functorch._vmap_decrement_nesting()
+            cause = str(error.__cause__ or error).strip().splitlines()[0]
+            raise HumbleError(f"This predictor cannot be written as ONNX: {cause}") from error
+    assert model is not None
+    model.model.metadata_props["names"] = json.dumps(predictor.task.names)
+    model.model.metadata_props["input_format"] = json.dumps(predictor.info.get("input_format"))
+    with atomic(path) as scratch:
+        scratch.write_bytes(model.model_proto.SerializeToString())
+        session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
+        for inputs in (example, take_rows(example, [0])):
+            tensors = named_tensors(inputs)
+            fed = {entry.name: tensors[entry.name].numpy() for entry in session.get_inputs()}
+            exported = dict(zip(names, map(torch.from_numpy, session.run(names, fed)), strict=True))
+            _compare(exported, flat.answer(*tensors.values()), predictor.threshold)
+    return names
+
+
+def _compare(exported: dict[str, Tensor], original: dict[str, Tensor], threshold: float) -> None:
+    clear = ~original["score"].isclose(torch.tensor(threshold).to(original["score"]), rtol=1e-3)
+    for name, expected in original.items():
+        if expected.is_floating_point():
+            agrees = nearly_equal(exported[name], expected) or exported[name].allclose(expected, 0, 1e-5, True)
+        else:
+            agrees = torch.equal(exported[name][clear], expected[clear])
+        if not agrees:
+            raise HumbleError(f"The exported model's {name} differs from the predictor's, so it was not written.")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports on its own internals at length."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(previous)

@@ -1,0 +1,1 @@
+"""Each method's mathematics, in plain PyTorch."""

@@ -1,0 +1,169 @@
+"""Mean-field Gaussian layers (Blundell et al., 2015). They sample while training and use their means otherwise."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from humble_lightning.core.draws import NetworkDraws
+from humble_lightning.core.network import Network, plain_name
+from humble_lightning.errors import HumbleError, check_positive
+
+INITIAL_STD = math.exp(-5)
+DEFAULT_SAMPLES = 30
+
+
+class VariationalLayer(nn.Module):
+    """``weight`` and ``bias`` are the means; ``weight_log_std`` and ``bias_log_std`` stand beside them."""
+
+    weight: Any
+    bias: Any
+    weight_log_std: Any
+    bias_log_std: Any
+    prior_std: float
+    initial_std: float
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()  # type: ignore[misc]
+        for _, log_std in self.gaussians():
+            nn.init.constant_(log_std, math.log(self.initial_std))
+
+    def gaussians(self) -> Iterator[tuple[Tensor, Tensor]]:
+        yield self.weight, self.weight_log_std
+        if self.bias is not None:
+            yield self.bias, self.bias_log_std
+
+    def _noisy(self, mean: Tensor | None, log_std: Tensor) -> Tensor | None:
+        return mean if mean is None or not self.training else mean + log_std.exp() * torch.randn_like(mean)
+
+
+class VariationalLinear(VariationalLayer, nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        mean = F.linear(input, self.weight, self.bias)
+        if not self.training:
+            return mean
+        # Sampling outputs, not weights, gives each row its own noise (Kingma et al., 2015).
+        with torch.autocast(input.device.type, enabled=False):  # small variances underflow in half precision
+            bias = None if self.bias is None else (2 * self.bias_log_std.float()).exp()
+            variance = F.linear(input.float().square(), (2 * self.weight_log_std.float()).exp(), bias)
+        return mean + ((variance + 1e-16).sqrt() * torch.randn_like(variance)).to(mean.dtype)
+
+
+class _VariationalConv(VariationalLayer):
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self._noisy(self.weight, self.weight_log_std), self._noisy(self.bias, self.bias_log_std)
+        return self._conv_forward(input, weight, bias)  # type: ignore[operator]
+
+
+class VariationalConv1d(_VariationalConv, nn.Conv1d):
+    pass
+
+
+class VariationalConv2d(_VariationalConv, nn.Conv2d):
+    pass
+
+
+class VariationalConv3d(_VariationalConv, nn.Conv3d):
+    pass
+
+
+_COUNTERPARTS: dict[type, type] = {
+    nn.Linear: VariationalLinear,
+    nn.Conv1d: VariationalConv1d,
+    nn.Conv2d: VariationalConv2d,
+    nn.Conv3d: VariationalConv3d,
+}
+
+
+class Conversion(NamedTuple):
+    converted: list[str]
+    skipped: dict[str, str]
+
+
+def make_variational(
+    module: nn.Module,
+    layers: Sequence[str] | None = None,
+    prior_std: float | None = None,
+    initial_std: float = INITIAL_STD,
+) -> Conversion:
+    """Converts Linear and Conv layers in place, keeping their weights as the means.
+
+    ``layers`` holds names or patterns of layers or of their containers; ``None`` means all. The default prior has a
+    standard deviation of ``2 / sqrt(fan-in)`` and at least 0.1: narrow layers need large weights.
+    """
+    if prior_std is not None:
+        check_positive("prior_std", prior_std)
+    check_positive("initial_std", initial_std)
+    candidates: dict[str, Any] = {
+        plain_name(name): layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)
+    }
+    chosen: dict[str, Any] = {}
+    for pattern in ["*"] if layers is None else [layers] if isinstance(layers, str) else layers:
+        matches = [name for name in candidates if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        if not matches:
+            raise HumbleError(f"No Linear or Conv layer matches {pattern!r}. The module has {list(candidates)}.")
+        chosen |= {name: candidates[name] for name in matches}
+    owners = Counter(id(weight) for layer in module.modules() for weight in layer.parameters(recurse=False))
+    skipped = {name: reason for name, layer in chosen.items() if (reason := _obstacle(layer, owners))}
+    if len(skipped) == len(chosen):
+        raise HumbleError(f"None of the chosen layers can be made variational: {skipped}.")
+    for name, layer in chosen.items():
+        if name not in skipped and not isinstance(layer, VariationalLayer):
+            layer.__class__ = _COUNTERPARTS[type(layer)]
+            layer.prior_std = prior_std or max(0.1, 2 / layer.weight[0].numel() ** 0.5)
+            layer.initial_std = initial_std
+            for part, mean in (("weight", layer.weight), ("bias", layer.bias)):
+                log_std = None if mean is None else nn.Parameter(torch.full_like(mean, math.log(initial_std)))
+                layer.register_parameter(f"{part}_log_std", log_std)
+    return Conversion([name for name in chosen if name not in skipped], skipped)
+
+
+def _obstacle(layer: nn.Module, owners: Counter[int]) -> str | None:
+    if isinstance(layer, VariationalLayer):
+        return None
+    if type(layer) not in _COUNTERPARTS or not isinstance(layer.weight, nn.Parameter):
+        return f"a {type(layer).__name__} uses its weight in its own way"
+    if any(owners[id(weight)] > 1 for weight in layer.parameters()):
+        return "its weights are tied to another layer's"
+    return None if layer.weight.requires_grad else "it is frozen"
+
+
+def variational_layers(module: nn.Module) -> dict[str, VariationalLayer]:
+    return {plain_name(name): layer for name, layer in module.named_modules() if isinstance(layer, VariationalLayer)}
+
+
+def kl_divergence(module: nn.Module) -> Tensor:
+    """The KL divergence of all variational layers from their zero-mean Gaussian priors, in nats."""
+    terms = []
+    for layer in variational_layers(module).values():
+        for mean, log_std in layer.gaussians():
+            mean, log_std = mean.float(), log_std.float()
+            second_moment = mean.square().sum() + (2 * log_std).exp().sum()
+            constant = mean.numel() * (math.log(layer.prior_std) - 0.5)
+            terms.append(second_moment / (2 * layer.prior_std**2) - log_std.sum() + constant)
+    return torch.stack(terms).sum()
+
+
+def variational_draws(network: Network, samples: int, generator: torch.Generator) -> NetworkDraws:
+    weights = network.weights
+    names = [
+        name
+        for layer in variational_layers(network.architecture.module)
+        for part in ("weight", "bias")
+        if (name := f"{layer}.{part}".lstrip(".")) in weights
+    ]
+    gaussians = {name: (weights[name].cpu(), weights[f"{name}_log_std"].cpu().exp()) for name in names}
+    drawn = (
+        {name: mean + std * torch.randn(mean.shape, generator=generator) for name, (mean, std) in gaussians.items()}
+        for _ in range(samples)
+    )
+    # Without the spreads, the saved Predictor fits the user's unconverted module too.
+    plain = Network(network.architecture, weights, spare=[f"{name}_log_std" for name in names])
+    return NetworkDraws.from_weights(plain, samples, drawn)

@@ -1,0 +1,185 @@
+"""Regression: a mixture of the draws' Gaussians, split by the law of total variance."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from humble_lightning.calibration.conformal import Conformal, conformal_quantile, too_few_rows
+from humble_lightning.core.labels import target_tensor
+from humble_lightning.core.task import Mixture, Task, at_least_float32
+from humble_lightning.errors import HumbleError
+
+
+class RegressionPrediction(NamedTuple):
+    """In the targets' units, of shape ``(rows, targets)``; ``score`` and ``deferred`` have one entry a row."""
+
+    mean: Tensor
+    variance: Tensor
+    aleatoric: Tensor
+    #: NaN with one draw.
+    epistemic: Tensor
+    lower: Tensor
+    upper: Tensor
+    score: Tensor
+    deferred: Tensor
+    #: ``(rows, draws, targets)``.
+    draw_means: Tensor
+    draw_variances: Tensor
+
+
+class Regression(Task):
+    """``noise`` is the variance of a module that gives only a mean; ``widths`` are half-intervals in deviations."""
+
+    kind = "regression"
+    scores = ("variance", "epistemic", "aleatoric")
+    disagreement_scores = ("epistemic",)
+    noise: Tensor
+    widths: Tensor
+
+    def __init__(
+        self,
+        output: str = "mean",
+        conformal: Conformal | dict[str, Any] | None = None,
+        names: list[str] | None = None,
+        noise: Tensor | None = None,
+        widths: Tensor | None = None,
+    ) -> None:
+        super().__init__(output, conformal or Conformal(), names)
+        self.register_buffer("noise", torch.zeros(()) if noise is None else noise)
+        self.register_buffer("widths", torch.tensor(math.inf) if widths is None else widths)
+
+    @property
+    def paired(self) -> bool:
+        return self.output != "mean"
+
+    @property
+    def tunes(self) -> bool:
+        return not self.paired
+
+    def gaussians(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The means and the module's own variances, each ``(draws, rows, targets)``."""
+        values = at_least_float32(outputs.flatten(2) if outputs.ndim > 2 else outputs.unsqueeze(2))
+        if not self.paired:
+            return values, torch.zeros_like(values)
+        if values.shape[2] % 2 or outputs.ndim > 3:
+            raise HumbleError(
+                f'output="{self.output}" needs a pair of tensors, or one with all the means and then all the spreads; '
+                f"the module's output has shape {tuple(outputs.shape[1:])}."
+            )
+        means, spreads = values.chunk(2, dim=2)
+        if self.output == "mean_logvar":
+            return means, spreads.exp()
+        if not torch.compiler.is_exporting() and (spreads < 0).any():
+            raise HumbleError('output="mean_var" is declared, but a variance is negative. Is it "mean_logvar"?')
+        return means, spreads
+
+    def mix(self, outputs: Tensor, own: dict[str, Tensor], score: str | None) -> Mixture:
+        means, variances = self.gaussians(outputs)
+        mean = means.mean(0)
+        return {name: values.mean(0) for name, values in own.items()} | {
+            "mean": mean,
+            "spread": (means - mean).square().mean(0),
+            "draw_means": means.transpose(0, 1),
+            "draw_variances": variances.transpose(0, 1),
+        }
+
+    def score(self, name: str, mixture: Mixture) -> Tensor:
+        parts = {"aleatoric": self._aleatoric(mixture), "epistemic": mixture["spread"]}
+        parts["variance"] = parts["aleatoric"] + parts["epistemic"]
+        return parts[name].sum(1) if name in parts else mixture[name]
+
+    def predict(self, mixture: Mixture, score: Tensor, deferred: Tensor) -> RegressionPrediction:
+        mean, spread, aleatoric = mixture["mean"], mixture["spread"], self._aleatoric(mixture)
+        reach = self.widths * self._deviation(mixture)
+        return RegressionPrediction(
+            mean=mean,
+            variance=aleatoric + spread,
+            aleatoric=aleatoric,
+            epistemic=spread if mixture["draw_means"].shape[1] > 1 else torch.full_like(spread, math.nan),
+            lower=mean - reach,
+            upper=mean + reach,
+            score=score,
+            deferred=deferred | ~(mean + aleatoric + spread).sum(1).isfinite(),
+            draw_means=mixture["draw_means"],
+            draw_variances=mixture["draw_variances"] + self.noise,
+        )
+
+    def targets(self, target: Any, mixture: Mixture) -> Tensor:
+        mean = mixture["mean"]
+        target = target_tensor(target, mean)
+        if target.shape[1:].numel() != mean.shape[1]:
+            raise HumbleError(
+                f'With output="{self.output}" the module predicts {mean.shape[1]} targets, but the batch has '
+                f"{target.shape[1:].numel()}."
+            )
+        if not target.isfinite().all():
+            raise HumbleError("A target is NaN or infinite. Rows without a known value cannot be evaluated.")
+        return target.reshape(mean.shape).to(mean.dtype)
+
+    def tune(self, mixture: Mixture, target: Tensor) -> list[str]:
+        """Finds, for each target, the noise under which the mixture is likeliest."""
+        from scipy.optimize import minimize_scalar
+
+        valid = mixture["mean"].isfinite().all(1)
+        squares = (mixture["draw_means"] - target[:, None])[valid].double().square()
+        if not len(squares):
+            raise HumbleError("No calibration row has a finite prediction, so the noise cannot be fitted.")
+
+        def nll(log_variance: float, squared: Tensor) -> float:
+            return log_variance / 2 - float((-squared / (2 * math.exp(log_variance))).logsumexp(1).mean())
+
+        noise = []
+        for squared in squares.unbind(2):
+            top = math.log(float(squared.mean()) + 1e-30)
+            noise.append(math.exp(minimize_scalar(nll, bounds=(top - 12, top + 1), args=(squared,)).x))
+        self.noise = target.new_tensor(noise)
+        return []
+
+    def conformalise(self, mixture: Mixture, target: Tensor) -> list[str]:
+        assert self.conformal is not None
+        residuals = (target - mixture["mean"]).abs() / self._deviation(mixture)
+        coverage = self.conformal.coverage
+        self.widths = target.new_tensor([conformal_quantile(column, coverage) for column in residuals.T])
+        if self.widths.isinf().any():
+            return [f"{too_few_rows(coverage)}, and there are {len(target)}, so every interval is unbounded."]
+        return []
+
+    def wrong(self, mixture: Mixture, target: Tensor) -> Tensor:
+        """Whether any target lies outside its interval."""
+        return ~((target - mixture["mean"]).abs() <= self.widths * self._deviation(mixture)).all(1)
+
+    def attack_loss(self, mixture: Mixture, target: Tensor) -> Tensor:
+        return (mixture["mean"] - target).square().sum(1)
+
+    def attack_goals(self, mixture: Mixture, target: Tensor) -> Iterator[Tensor]:
+        for column in range(target.shape[1]):
+            for sign in (1, -1):
+                direction = torch.zeros_like(target)
+                direction[:, column] = sign
+                yield torch.stack([target, direction], dim=1)
+
+    def goal_loss(self, mixture: Mixture, goal: Tensor) -> Tensor:
+        target, direction = goal.unbind(1)
+        return (direction * (mixture["mean"] - target) / self._deviation(mixture)).sum(1)
+
+    def columns(self, prediction: RegressionPrediction) -> dict[str, Any]:
+        count = prediction.mean.shape[1]
+        prefixes = [""] if count == 1 else [f"{name} " for name in self.names or range(count)]
+        columns = {
+            prefix + name: getattr(prediction, name)[:, index]
+            for index, prefix in enumerate(prefixes)
+            for name in ("mean", "lower", "upper", "aleatoric", "epistemic")
+        }
+        return columns | {"score": prediction.score, "deferred": prediction.deferred}
+
+    def arguments(self) -> dict[str, Any]:
+        return self._common_arguments() | {"noise": self.noise, "widths": self.widths}
+
+    def _aleatoric(self, mixture: Mixture) -> Tensor:
+        return mixture["draw_variances"].mean(1) + self.noise
+
+    def _deviation(self, mixture: Mixture) -> Tensor:
+        return (self._aleatoric(mixture) + mixture["spread"]).clamp(min=1e-30).sqrt()
