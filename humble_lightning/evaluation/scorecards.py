@@ -117,7 +117,7 @@ class ClassificationScorecard(Scorecard, task="classification"):
         }
 
     def reliability(self, rows: Rows) -> dict[str, Any]:
-        count, confidence, hits, _ = self.metrics["ece"].metric_state["sums"][:, 0]  # type: ignore[call-overload]
+        count, confidence, hits, _ = self.metrics["ece"].binned()[:, 0]  # type: ignore[operator]
         count, confidence, hits = (values[count > 0] for values in (count, confidence, hits))
         curve = {"stated": (confidence / count).tolist(), "hits": hits.tolist(), "rows": count.tolist()}
         return curve | {"axes": ["Confidence", "Accuracy"]}

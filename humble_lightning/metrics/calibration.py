@@ -105,9 +105,10 @@ class ExpectedCalibrationError(Estimator):
 
     def _bin_waiting(self) -> None:
         if self.binning == "width":
-            self.sums, self.waiting = self._all_sums(), []
+            self.sums, self.waiting = self.binned(), []
 
-    def _all_sums(self) -> Tensor:
+    def binned(self) -> Tensor:
+        """The ``bin_sums`` of every row that this process has seen, those that wait for a bin among them."""
         if not len(self.waiting) or not len(signed := dim_zero_cat(self.waiting)):
             return self.sums
         confidence = signed.abs()
@@ -115,7 +116,7 @@ class ExpectedCalibrationError(Estimator):
         return self.sums + bin_sums(confidence[:, None], signed[:, None] > 0, edges)
 
     def _estimate(self) -> Estimate:
-        return calibration_error(self._all_sums())
+        return calibration_error(self.binned())
 
 
 class ClasswiseCalibrationError(Estimator):
