@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from humble_lightning.core.draws import Draws, NetworkDraws
+from humble_lightning.core.draws import Draws
 from humble_lightning.core.labels import class_indices
 from humble_lightning.core.network import Network
 from humble_lightning.errors import check_count, check_positive
+from humble_lightning.methods.evidential import DirichletDraws
 from humble_lightning.models.baseline import BaselineCNN
 
 
@@ -41,23 +42,6 @@ class EvidentialCNN(BaselineCNN):
 
     def own_draws(self, network: Network, generator: torch.Generator) -> Draws:
         return DirichletDraws(network)
-
-
-class DirichletDraws(NetworkDraws):
-    kind = "dirichlet_draws"
-    own_names = ("aleatoric", "vacuity")
-
-    def own(self, outputs: Tensor) -> dict[str, Tensor]:
-        alpha = outputs.exp()
-        total = alpha.sum(2)
-        expected_entropy = _digamma(total + 1) - (alpha * _digamma(alpha + 1)).sum(2) / total
-        return {"aleatoric": expected_entropy, "vacuity": alpha.shape[2] / total}
-
-
-def _digamma(x: Tensor) -> Tensor:
-    """ONNX has none. From 2 upwards, this series is exact in single precision."""
-    y = x + 2
-    return y.log() - 1 / (2 * y) - 1 / (12 * y**2) + 1 / (120 * y**4) - 1 / (252 * y**6) - 1 / x - 1 / (x + 1)
 
 
 def kl_from_uniform(alpha: Tensor) -> Tensor:

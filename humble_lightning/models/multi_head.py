@@ -1,16 +1,15 @@
 """Several heads on shared features (Lee et al., 2015), whose draws are the heads."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from humble_lightning.core.draws import Draws, NetworkDraws, Noise
-from humble_lightning.core.network import Architecture, Network
+from humble_lightning.core.draws import Draws, NetworkDraws
+from humble_lightning.core.network import Network
 from humble_lightning.errors import check_count
+from humble_lightning.methods.multi_head import OneHead
 from humble_lightning.models.baseline import BaselineCNN
 
 
@@ -46,23 +45,6 @@ class MultiHeadCNN(BaselineCNN):
 
     def own_draws(self, network: Network, generator: torch.Generator) -> Draws:
         return NetworkDraws(network, self.heads, noise=OneHead())
-
-
-class OneHead(Noise):
-    """Lets one head answer in place of their mean."""
-
-    kind = "one_head"
-
-    def applied(self, architecture: Architecture, draw: Tensor, touched: Callable[[], None]) -> AbstractContextManager:
-        def pick(layer: nn.Module, inputs: tuple[Tensor], mean: Tensor) -> Tensor:
-            touched()
-            chosen = torch.arange(len(inputs[0]), device=draw.device) == draw
-            return inputs[0].where(chosen[:, None, None], 0).sum(0)  # indexing would fix the batch size in ONNX
-
-        return architecture.layers()["mix"].register_forward_hook(pick)
-
-    def arguments(self) -> dict[str, Any]:
-        return {}
 
 
 class _SideBySide(nn.ModuleList):

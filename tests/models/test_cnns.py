@@ -16,8 +16,7 @@ from humble_lightning import (
     VariationalCNN,
     load_predictor,
 )
-from humble_lightning.core.network import Network
-from humble_lightning.models.evidential import DirichletDraws, kl_from_uniform
+from humble_lightning.models.evidential import kl_from_uniform
 from tests.helpers import fit_and_test, monitor, same_weights, trainer
 
 KINDS = [BaselineCNN, VariationalCNN, MultiHeadCNN, EvidentialCNN]
@@ -91,12 +90,21 @@ def test_heads_with_their_own_hidden_layer_stay_apart_where_linear_ones_collapse
     torch.testing.assert_close(watch.predictor(x).probs, module.eval()(x).exp())
 
 
-def test_the_dirichlets_quantities_match_sampling_and_torch():
-    alpha, target = torch.tensor([[5.0, 1.5, 2.0]]), torch.tensor([0])
+def test_the_dirichlets_uncertainty_matches_sampling():
+    module = EvidentialCNN(**SMALL)
+    watch, _ = fit_and_test(module=module, data=Digits(), watch=monitor(score="vacuity"), max_epochs=1)
+    images = torch.rand(2, 1, 8, 8)
+    alpha = module.eval()(images).detach().exp()
+    entropies = torch.special.entr(Dirichlet(alpha).sample((50_000,))).sum(2)
+    answer = watch.predictor(images)
+    torch.testing.assert_close(answer.aleatoric, entropies.mean(0), atol=0.004, rtol=0)
+    torch.testing.assert_close(answer.score, 10 / alpha.sum(1))
+
+
+def test_the_evidential_loss_matches_sampling_and_torch():
+    alpha = torch.tensor([[5.0, 1.5, 2.0]])
+    target = torch.tensor([0])
     samples = Dirichlet(alpha[0]).sample((100_000,))
-    own = DirichletDraws(Network.of(nn.Identity())).own(alpha.log()[None])
-    assert float(own["aleatoric"]) == pytest.approx(float(torch.special.entr(samples).sum(1).mean()), abs=0.003)
-    assert float(own["vacuity"]) == pytest.approx(3 / 8.5)
     misleading = torch.tensor([[1.0, 1.5, 2.0]])
     kl = torch.distributions.kl_divergence(Dirichlet(misleading), Dirichlet(torch.ones(1, 3)))
     torch.testing.assert_close(kl_from_uniform(misleading), kl)
