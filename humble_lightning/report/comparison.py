@@ -12,10 +12,15 @@ from torch import Tensor
 
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.results import Results
+from humble_lightning.report import wording
 from humble_lightning.report.tables import Section
 
 ALPHA = 0.05
-Group = list[tuple[Results, str]]
+
+#: The runs of one recipe with different seeds, each with its own name for the condition.
+type Group = list[tuple[Results, str]]
+#: A metric's value, and each row's influence on it, of shape ``(rows,)``.
+type Linearised = tuple[float, Tensor]
 
 
 @dataclass
@@ -33,18 +38,26 @@ class Difference:
 
     @property
     def verdict(self) -> str:
+        """Which side is lower, if the interval excludes 0, and how far that finding reaches."""
         if math.isnan(self.value):
             return "undefined"
-        if not (self.high < 0 or self.low > 0):
+        if self.high < 0:
+            lower = self.first
+        elif self.low > 0:
+            lower = self.second
+        else:
             return "within noise"
-        better = self.first if self.high < 0 else self.second
-        return f"{better} is lower" + (", over seeds" if self.speaks_of == "methods" else ", for these checkpoints")
+        if self.speaks_of == "methods":
+            return f"{lower} is lower, over seeds"
+        return f"{lower} is lower, for these checkpoints"
 
     def as_dict(self) -> dict[str, Any]:
+        """Returns the fields and the verdict as plain values."""
         return asdict(self) | {"verdict": self.verdict}
 
 
 def check_same_data(runs: Sequence[Results]) -> None:
+    """Raises a ``HumbleError`` unless all runs were evaluated on the same rows in the same order."""
     for other in runs[1:]:
         if other.summary["data"] != runs[0].summary["data"]:
             raise HumbleError(
@@ -54,55 +67,105 @@ def check_same_data(runs: Sequence[Results]) -> None:
 
 
 def differences(section: Section) -> list[Difference]:
+    """Returns a Difference for each compared metric and pair of recipes, with Bonferroni's correction over pairs."""
     pairs = list(itertools.combinations(_groups(section), 2))
-    results, name = section.runs[0]
-    columns = results.rows[name]
-    metrics = ["mse", "nll"] if "mse" in columns else ["error", "risk", "wrong_answered"]
-    metrics = {"ood": ["deferral"], "worst": ["risk", "wrong_answered"]}.get(section.threat, metrics)
-    return [_difference(first, second, metric, len(pairs)) for metric in metrics for first, second in pairs]
+    return [
+        _difference(first, second, metric, ALPHA / len(pairs))
+        for metric in _compared_metrics(section)
+        for first, second in pairs
+    ]
 
 
 def paired_interval(
-    first: Sequence[tuple[float, Tensor]], second: Sequence[tuple[float, Tensor]], alpha: float, rate: bool
+    first: Sequence[Linearised], second: Sequence[Linearised], alpha: float, rate: bool
 ) -> tuple[float, float, float]:
-    """From each seed's value and its rows' influence on it. With several seeds a side, it adds Welch's term."""
-    sides = [torch.tensor([value for value, _ in side], dtype=torch.float64) for side in (first, second)]
-    influence = sum(i for _, i in first) / len(first) - sum(i for _, i in second) / len(second)
-    assert isinstance(influence, Tensor)
-    rows = len(influence)
-    # Two more rows that disagree, which keeps the interval honest when hardly any do.
-    terms = [(float(influence.square().sum() + 2 * rate) / rows**2, max(1, rows - 1))]
-    if min(map(len, sides)) > 1:
-        terms += [(float(side.var()) / len(side), len(side) - 1) for side in sides]
-    value, variance = float(sides[0].mean() - sides[1].mean()), sum(term for term, _ in terms)
+    """The difference of two sides' means over seeds, with a t interval.
+
+    The variance from the choice of rows is ``sum(d ** 2) / rows ** 2``, where ``d`` is the difference of the sides'
+    mean influences. With several seeds on both sides, each adds ``var(values) / seeds``, and the degrees of freedom
+    are Welch and Satterthwaite's.
+
+    Args:
+        first: For each seed, what ``influence_of`` returns.
+        second: The same for the other side, on the same rows.
+        alpha: The chance that the interval misses.
+        rate: Whether the metric is a rate.
+
+    Returns:
+        The difference, and the interval's lower and upper end.
+    """
+    first_values, first_influence = _over_seeds(first)
+    second_values, second_influence = _over_seeds(second)
+    value = float(first_values.mean() - second_values.mean())
+
+    rows = len(first_influence)
+    squares = float((first_influence - second_influence).square().sum())
+    if rate:
+        squares += 2  # two more rows that disagree, which keeps the interval honest when hardly any do
+    # Each source of noise, as its variance and its degrees of freedom.
+    sources = [(squares / rows**2, max(1, rows - 1))]
+    if len(first) > 1 and len(second) > 1:
+        sources += [(float(values.var()) / len(values), len(values) - 1) for values in (first_values, second_values)]
+
+    variance = sum(part for part, _ in sources)
     if not variance > 0:
         return value, value, value
-    freedom = variance**2 / sum(term**2 / degrees for term, degrees in terms)
-    reach = float(stdtrit(freedom, 1 - alpha / 2)) * variance**0.5
-    return value, value - reach, value + reach
+    freedom = variance**2 / sum(part**2 / degrees for part, degrees in sources)
+    half_width = float(stdtrit(freedom, 1 - alpha / 2)) * math.sqrt(variance)
+    return value, value - half_width, value + half_width
 
 
-def influence_of(rows: dict[str, Tensor], metric: str) -> tuple[float, Tensor]:
-    """A metric, and how far each row pulls it. All of them are ratios of two means over rows."""
+def influence_of(rows: dict[str, Tensor], metric: str) -> Linearised:
+    """Linearises a metric by the delta method.
+
+    Each metric is a ratio ``sum(a) / sum(b)`` over rows, on which a row has the influence
+    ``(a - value * b) / mean(b)``.
+
+    Args:
+        rows: A condition's columns, each of shape ``(rows,)``.
+        metric: ``risk``, ``wrong_answered``, ``deferral``, or a column whose mean is taken without its NaN rows.
+
+    Returns:
+        The value, and the influences of shape ``(rows,)``.
+    """
     answered = ~rows["deferred"]
     if metric in ("risk", "wrong_answered"):
-        above = (rows["wrong"] & answered).double()
+        numerator = rows["wrong"].double() * answered
+    elif metric == "deferral":
+        numerator = rows["deferred"].double()
     else:
-        above = (rows["deferred"] if metric == "deferral" else rows[metric]).double()
-    below = (answered if metric == "risk" else ~above.isnan()).double()
-    above = above.nan_to_num(posinf=math.inf)
-    value = above.sum() / below.sum()
-    return float(value), (above - value * below) / below.mean()
+        numerator = rows[metric].double()
+    counted = answered if metric == "risk" else ~numerator.isnan()
+    denominator = counted.double()
+    numerator = numerator.nan_to_num(posinf=math.inf)
+    value = numerator.sum() / denominator.sum()
+    return float(value), (numerator - value * denominator) / denominator.mean()
+
+
+def _over_seeds(side: Sequence[Linearised]) -> tuple[Tensor, Tensor]:
+    """Each seed's value, and each row's mean influence."""
+    values = torch.tensor([value for value, _ in side], dtype=torch.float64)
+    influences = torch.stack([influence for _, influence in side])
+    return values, influences.mean(0)
+
+
+def _compared_metrics(section: Section) -> list[str]:
+    """By what the rows hold. Without a squared error, a row's ``error`` is a loss between 0 and 1."""
+    if section.threat == "ood":
+        return ["deferral"]
+    if section.threat == "worst":
+        return ["risk", "wrong_answered"]
+    results, name = section.runs[0]
+    if "mse" in results.rows[name]:
+        return ["mse", "nll"]
+    return ["error", "risk", "wrong_answered"]
 
 
 def _groups(section: Section) -> list[Group]:
-    """Runs of one recipe with different seeds."""
     groups: list[Group] = []
     for results, name in section.runs:
-        recipe, seed = results.summary.get("recipe"), results.summary.get("seed")
         for group in groups:
-            others = [other.summary for other, _ in group]
-            if recipe and all(other.get("recipe") == recipe and other.get("seed") != seed for other in others):
+            if all(_differ_in_seed_alone(results, other) for other, _ in group):
                 group.append((results, name))
                 break
         else:
@@ -110,11 +173,27 @@ def _groups(section: Section) -> list[Group]:
     return groups
 
 
-def _difference(first: Group, second: Group, metric: str, pairs: int) -> Difference:
-    sides = [[influence_of(results.rows[name], metric) for results, name in group] for group in (first, second)]
-    value, low, high = paired_interval(sides[0], sides[1], ALPHA / pairs, metric not in ("mse", "nll"))
-    names = [group[0][0].name + f" ({len(group)} seeds)" * (len(group) > 1) for group in (first, second)]
-    if metric == "deferral":  # of unfamiliar inputs, where more is better
-        metric, value, low, high = "passed", -value, -high, -low
-    speaks_of = "methods" if min(len(first), len(second)) > 1 else "checkpoints"
-    return Difference(names[0], names[1], metric, value, low, high, speaks_of)
+def _differ_in_seed_alone(first: Results, second: Results) -> bool:
+    recipe = first.summary.get("recipe")
+    if not recipe or recipe != second.summary.get("recipe"):
+        return False
+    return first.summary.get("seed") != second.summary.get("seed")
+
+
+def _difference(first: Group, second: Group, metric: str, alpha: float) -> Difference:
+    def linearised(group: Group) -> list[Linearised]:
+        return [influence_of(results.rows[name], metric) for results, name in group]
+
+    value, low, high = paired_interval(linearised(first), linearised(second), alpha, metric in wording.RATES)
+    speaks_of = "methods" if len(first) > 1 and len(second) > 1 else "checkpoints"
+    if metric == "deferral":
+        # Of unfamiliar inputs, where more is better. Its complement keeps lower as better.
+        return Difference(_group_name(first), _group_name(second), "passed", -value, -high, -low, speaks_of)
+    return Difference(_group_name(first), _group_name(second), metric, value, low, high, speaks_of)
+
+
+def _group_name(group: Group) -> str:
+    results, _ = group[0]
+    if len(group) == 1:
+        return results.name
+    return f"{results.name} ({len(group)} seeds)"

@@ -14,9 +14,18 @@ from humble_lightning.core.digests import digest
 from humble_lightning.evaluation.results import Results
 from humble_lightning.report import wording
 
+#: For the threats whose metrics are the same in every task. The others show the run's own headline.
+THREAT_HEADLINES = {"ood": ("auroc", "fpr95", "deferral"), "worst": ("deferral", "risk", "wrong_answered")}
+HEADING_WIDTH = 9
+
+#: A value and its interval, as text.
+type Cell = tuple[str, str]
+
 
 @dataclass
 class Section:
+    """One table: the runs that were evaluated on the same rows under the same condition."""
+
     title: str
     threat: str
     rows: int
@@ -24,72 +33,110 @@ class Section:
     #: Each run, with its own name for the condition.
     runs: list[tuple[Results, str]] = field(default_factory=list)
 
-    def metrics(self, headline: bool) -> list[str]:
-        found = {metric for results, name in self.runs for metric in results.conditions[name]["metrics"]}
-        main = ("auroc", "fpr95", "deferral") if self.threat == "ood" else self.runs[0][0].summary["headline"]
-        main = (
-            [metric for metric in main if metric in found]
-            if self.threat != "worst"
-            else ["deferral", "risk", "wrong_answered"]
-        )
-        return main if headline else [metric for metric in wording.METRICS if metric in found and metric not in main]
+    def headline_metrics(self) -> list[str]:
+        """Returns the metrics of the main table."""
+        first_run, _ = self.runs[0]
+        headline = THREAT_HEADLINES.get(self.threat, first_run.summary["headline"])
+        measured = self._measured()
+        return [metric for metric in headline if metric in measured]
 
-    def cells(self, metrics: Sequence[str]) -> list[tuple[str, list[tuple[str, str]]]]:
-        """For each run its name, and each metric's value and interval as text."""
+    def other_metrics(self) -> list[str]:
+        """Returns every other metric that a run has: those that ``wording`` knows in its order, then the rest."""
+        headline = self.headline_metrics()
+        others = [metric for metric in self._measured() if metric not in headline]
+        return sorted(others, key=lambda metric: _place_in(wording.METRICS, metric))
+
+    def cells(self, metrics: Sequence[str]) -> list[tuple[str, list[Cell]]]:
+        """Returns for each run its name, and a cell for each metric. That of a metric which it lacks is empty."""
         return [(results.name, [_cell(results, name, metric) for metric in metrics]) for results, name in self.runs]
+
+    def _measured(self) -> list[str]:
+        metrics = (metric for results, name in self.runs for metric in results.conditions[name]["metrics"])
+        return list(dict.fromkeys(metrics))
 
 
 def sections(runs: Sequence[Results]) -> list[Section]:
+    """Returns a Section for each condition of the runs, ordered by threat, norm and budget."""
     found: dict[str, Section] = {}
     for results in runs:
         for name, condition in results.conditions.items():
-            if condition["threat"] == "worst" and len(condition["settings"]["attacks"]) == 1:
+            threat = condition["threat"]
+            settings = condition["settings"]
+            if threat == "worst" and len(settings["attacks"]) == 1:
                 continue  # it would repeat the one attack's table
-            key = digest([results.summary["data"], condition["threat"], condition["settings"], condition["rows"]])
-            section = Section(wording.title(condition), condition["threat"], condition["rows"], condition["settings"])
-            found.setdefault(key, section).runs.append((results, name))
-    return sorted(found.values(), key=_place)
+            key = digest([results.summary["data"], threat, settings, condition["rows"]])
+            if key not in found:
+                found[key] = Section(wording.title(condition), threat, condition["rows"], settings)
+            found[key].runs.append((results, name))
+    return sorted(found.values(), key=_section_order)
 
 
-def _place(section: Section) -> tuple[int, bool, float]:
-    settings = section.settings
-    return list(wording.THREATS).index(section.threat), settings.get("norm") == "l2", settings.get("epsilon", 0)
+def _section_order(section: Section) -> tuple[int, bool, float]:
+    is_l2 = section.settings.get("norm") == "l2"
+    return _place_in(wording.THREATS, section.threat), is_l2, section.settings.get("epsilon", 0)
 
 
-def print_results(runs: Sequence[Results], console: Console) -> None:
-    """One table, with a part for each condition. The report has every interval; here only the risk's is shown."""
-    parts = sections(runs)
-    metrics = list(dict.fromkeys(metric for results in runs for metric in results.summary["headline"]))
-    main = "risk" if "risk" in metrics else "rmse"
-    headings = _with_interval(metrics, main, [(wording.heading(metric), "95% interval") for metric in metrics])
-    bodies = [
-        [[f"  {name}", *_with_interval(metrics, main, cells)] for name, cells in part.cells(metrics)] for part in parts
-    ]
-    wrapped = [[], *(textwrap.wrap(heading, 9) for heading in headings)]
-    height = max(map(len, wrapped))
-    header = list(zip(*([""] * (height - len(lines)) + lines for lines in wrapped), strict=True))
-    widths = [max(map(cell_len, column)) for column in zip(*header, *itertools.chain(*bodies), strict=True)]
-
-    def show(row: Sequence[str], note: str = "", style: str = "") -> None:
-        numbers = (text.rjust(width) for text, width in zip(row[1:], widths[1:], strict=True))
-        console.print(Text("  ".join([set_cell_size(row[0], widths[0]), *numbers]) + note, style), soft_wrap=True)
-
-    console.print()
-    for line in header:
-        show(line, style="bold")
-    for part, body in zip(parts, bodies, strict=True):
-        console.print(Text(f"{part.title}, {part.rows:,} rows", "bold cyan"), soft_wrap=True)
-        for row, (results, name) in zip(body, part.runs, strict=True):
-            show(row, f"AUROC {results.estimate(name, 'auroc').value:.3f}" if part.threat == "ood" else "")
-    console.print()
+def _place_in(known: dict[str, str], key: str) -> int:
+    """An unknown key comes last."""
+    return [*known, key].index(key)
 
 
-def _with_interval(metrics: Sequence[str], main: str, cells: Sequence[tuple[str, str]]) -> list[str]:
-    return [text for metric, cell in zip(metrics, cells, strict=True) for text in cell[: 1 + (metric == main)]]
-
-
-def _cell(results: Results, condition: str, metric: str) -> tuple[str, str]:
+def _cell(results: Results, condition: str, metric: str) -> Cell:
     if metric not in results.conditions[condition]["metrics"]:
         return "", ""
     estimate = results.estimate(condition, metric)
     return wording.number(metric, estimate.value), wording.interval(metric, estimate)
+
+
+def print_results(runs: Sequence[Results], console: Console) -> None:
+    """Prints the headline metrics as one table, with a part for each condition.
+
+    The report has every interval. To fit a terminal this shows one: the risk's, or else the first metric's.
+    """
+    parts = sections(runs)
+    metrics = list(dict.fromkeys(metric for results in runs for metric in results.summary["headline"]))
+    headings = _with_one_interval(metrics, [(wording.heading(metric), "95% interval") for metric in metrics])
+    header = _header_lines(headings)
+    bodies = [_body_lines(part, metrics) for part in parts]
+    columns = zip(*header, *itertools.chain(*bodies), strict=True)
+    widths = [max(map(cell_len, column)) for column in columns]
+
+    console.print()
+    for line in header:
+        console.print(Text(_aligned(line, widths), "bold"), soft_wrap=True)
+    for part, body in zip(parts, bodies, strict=True):
+        console.print(Text(f"{part.title}, {part.rows:,} rows", "bold cyan"), soft_wrap=True)
+        for line, (results, name) in zip(body, part.runs, strict=True):
+            text = _aligned(line, widths)
+            if part.threat == "ood":
+                text += f"AUROC {results.estimate(name, 'auroc').value:.3f}"
+            console.print(Text(text), soft_wrap=True)
+    console.print()
+
+
+def _with_one_interval(metrics: Sequence[str], cells: Sequence[Cell]) -> list[str]:
+    main = "risk" if "risk" in metrics else metrics[0]
+    texts = []
+    for metric, (value, interval) in zip(metrics, cells, strict=True):
+        texts.append(value)
+        if metric == main:
+            texts.append(interval)
+    return texts
+
+
+def _header_lines(headings: Sequence[str]) -> list[Sequence[str]]:
+    """The headings wrapped and set on a common last line, after an empty column for the runs' names."""
+    wrapped = [textwrap.wrap(heading, HEADING_WIDTH) for heading in ("", *headings)]
+    height = max(map(len, wrapped))
+    columns = [[""] * (height - len(lines)) + lines for lines in wrapped]
+    return list(zip(*columns, strict=True))
+
+
+def _body_lines(section: Section, metrics: Sequence[str]) -> list[Sequence[str]]:
+    return [[f"  {name}", *_with_one_interval(metrics, cells)] for name, cells in section.cells(metrics)]
+
+
+def _aligned(line: Sequence[str], widths: Sequence[int]) -> str:
+    name = set_cell_size(line[0], widths[0])
+    numbers = [text.rjust(width) for text, width in zip(line[1:], widths[1:], strict=True)]
+    return "  ".join([name, *numbers])

@@ -1,8 +1,12 @@
-"""How metrics and conditions are named and printed."""
+"""How metrics, conditions and runs are named and printed.
+
+A metric or threat that is not listed here is still shown: under its own name, and as a plain number.
+"""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
+#: Names for readers, in the order of the tables' columns.
 METRICS = {
     "accuracy": "Accuracy",
     "ece": "ECE",
@@ -28,7 +32,24 @@ METRICS = {
     "passed": "Not deferred",
     "mse": "Squared error",
 }
-PLAIN_NUMBERS = ("nll", "nll_unscaled", "brier", "set_size", "rmse", "answered_rmse", "interval_width", "auroc", "mse")
+#: The metrics that are shown as percentages.
+RATES = {
+    "accuracy",
+    "ece",
+    "deferral",
+    "risk",
+    "wrong_answered",
+    "aurc",
+    "ece_equal_mass",
+    "ece_classwise",
+    "ece_unscaled",
+    "set_coverage",
+    "interval_coverage",
+    "fpr95",
+    "error",
+    "passed",
+}
+#: Names for readers, in the order of the tables.
 THREATS = {
     "clean": "Clean",
     "worst": "Worst case",
@@ -47,54 +68,134 @@ EXPLANATIONS = {
     "ood": "Inputs from other data, which should be deferred. FPR is the share that pass when 95% of clean ones do.",
     "shift": "Corrupted images. Severity runs from 1 to 5.",
 }
+NORMS = {"linf": "L∞", "l2": "L2"}
+NOT_CHECKED = "What was measured was not checked against the project's own step."
+
+
+class Interval(Protocol):
+    """Anything with two ends, such as an ``Estimate``."""
+
+    @property
+    def low(self) -> float: ...
+
+    @property
+    def high(self) -> float: ...
+
+
+def readable(key: str) -> str:
+    """Returns a key as words: ``mean_overlap`` becomes ``Mean overlap``."""
+    words = key.replace("_", " ")
+    return words[:1].upper() + words[1:]
+
+
+def metric_name(metric: str) -> str:
+    """Returns what readers see in place of a metric's key."""
+    return METRICS.get(metric) or readable(metric)
+
+
+def threat_name(threat: str) -> str:
+    """Returns what readers see in place of a threat's key."""
+    return THREATS.get(threat) or readable(threat)
 
 
 def heading(metric: str) -> str:
-    return METRICS[metric] + ("" if metric in PLAIN_NUMBERS else " %")
+    """Returns the heading of a metric's column, which carries the percent sign of a rate."""
+    if metric in RATES:
+        return f"{metric_name(metric)} %"
+    return metric_name(metric)
 
 
 def number(metric: str, value: float) -> str:
+    """Returns a value as it stands under the metric's ``heading``."""
     if math.isnan(value):
         return "undefined"
-    if metric in PLAIN_NUMBERS:
-        return f"{value:.3f}" if 0.01 <= abs(value) < 100 else f"{value:.4g}"
-    return f"{100 * value:.2f}" if 0 < abs(value) < 0.1 else f"{100 * value:.1f}"
+    if metric in RATES:
+        decimals = 2 if 0 < abs(value) < 0.1 else 1
+        return f"{100 * value:.{decimals}f}"
+    if 0.01 <= abs(value) < 100:
+        return f"{value:.3f}"
+    return f"{value:.4g}"
 
 
-def interval(metric: str, estimate: Any) -> str:
-    """Of anything with a ``low`` and a ``high``."""
-    return "" if math.isnan(estimate.low) else f"{number(metric, estimate.low)} to {number(metric, estimate.high)}"
+def interval(metric: str, estimate: Interval) -> str:
+    """Returns both ends as text, or nothing where there is no interval."""
+    if math.isnan(estimate.low):
+        return ""
+    return f"{number(metric, estimate.low)} to {number(metric, estimate.high)}"
+
+
+def counts_in_255ths(settings: dict[str, Any]) -> bool:
+    """Returns whether an attack's budget is on pixels in [0, 1], where papers give it in 255ths."""
+    bounds = settings.get("bounds", (0, 1)) or ()
+    return settings["norm"] == "linf" and list(bounds) == [0, 1]
 
 
 def budget(settings: dict[str, Any]) -> str:
-    epsilon = settings["epsilon"]
-    in_bytes = settings["norm"] == "linf" and list(settings.get("bounds", (0, 1)) or ()) == [0, 1]
-    return f"{'L∞' if settings['norm'] == 'linf' else 'L2'} " + (
-        f"{epsilon * 255:.3g}/255" if in_bytes else f"{epsilon:.3g}"
-    )
+    """Returns an attack's norm and epsilon, such as ``L∞ 8/255``."""
+    norm = NORMS[settings["norm"]]
+    if counts_in_255ths(settings):
+        return f"{norm} {settings['epsilon'] * 255:.3g}/255"
+    return f"{norm} {settings['epsilon']:.3g}"
+
+
+def effort(settings: dict[str, Any]) -> str:
+    """Returns how hard an attack tries, such as ``20 steps, 3 starts``."""
+    steps = f"{settings['steps']} steps"
+    if settings["restarts"] > 1:
+        return f"{steps}, {settings['restarts']} starts"
+    return steps
+
+
+def short_title(condition: dict[str, Any]) -> str:
+    """Returns a condition's threat and budget, for a legend."""
+    name = threat_name(condition["threat"])
+    if "epsilon" in condition["settings"]:
+        return f"{name}, {budget(condition['settings'])}"
+    return name
 
 
 def title(condition: dict[str, Any]) -> str:
-    threat, settings = condition["threat"], condition["settings"]
+    """Returns the title of a condition's table."""
+    threat = condition["threat"]
+    settings = condition["settings"]
     if threat == "shift":
         return f"Shift: {settings['shift']}, severity {settings['severity']}"
     if threat == "worst":
-        names = dict.fromkeys(attack["threat"] for attack in settings["attacks"])
-        return f"Worst case, {budget(settings['attacks'][0] | {'epsilon': settings['epsilon']})} ({', '.join(names)})"
+        attacks = dict.fromkeys(attack["threat"] for attack in settings["attacks"])
+        largest = settings["attacks"][0] | {"epsilon": settings["epsilon"]}
+        return f"Worst case, {budget(largest)} ({', '.join(attacks)})"
     if "epsilon" in settings:
-        restarts = f", {settings['restarts']} starts" * (settings["restarts"] > 1)
-        return f"{THREATS[threat]}, {budget(settings)}, {settings['steps']} steps{restarts}"
-    return THREATS[threat]
+        return f"{short_title(condition)}, {effort(settings)}"
+    return short_title(condition)
+
+
+def is_unchecked(summary: dict[str, Any]) -> bool:
+    """Returns whether a run says that it was not checked against the project's step. Older results do not say."""
+    adapter = summary.get("adapter")
+    return adapter is not None and not adapter["checked"]
+
+
+def adapter_sentence(summary: dict[str, Any]) -> str:
+    """Returns what a run measured and whether that was checked, or nothing where its results do not say."""
+    adapter = summary.get("adapter")
+    if adapter is None:
+        return ""
+    description = adapter["description"].removesuffix(".")
+    if adapter["checked"]:
+        return f"{description}. This was checked against the project's own step."
+    return f"{description}. This was not checked against the project's own step."
 
 
 def gate_sentence(summary: dict[str, Any]) -> str:
-    fitted = summary["calibration"] or {}
-    parts = [f"{summary['draws']} draw{'s' * (summary['draws'] > 1)}, score {summary['score']}"]
-    if fitted:
-        parts.append(f"gate defers {fitted['deferral_achieved']:.1%} of {fitted['rows']:,} calibration rows")
+    """Returns a run's draws, score and gate, and what the gate promises."""
+    calibration = summary["calibration"] or {}
+    draws = "1 draw" if summary["draws"] == 1 else f"{summary['draws']} draws"
+    parts = [f"{draws}, score {summary['score']}"]
+    if calibration:
+        parts.append(f"gate defers {calibration['deferral_achieved']:.1%} of {calibration['rows']:,} calibration rows")
     if summary["temperature"] is not None:
         parts.append(f"temperature {summary['temperature']:.2f}")
-    if fitted.get("max_risk") and fitted["guaranteed"]:
-        promise = f"risk at most {fitted['max_risk']:.2%} with {fitted['confidence']:.0%} confidence"
+    if calibration.get("max_risk") and calibration["guaranteed"]:
+        promise = f"risk at most {calibration['max_risk']:.2%} with {calibration['confidence']:.0%} confidence"
         parts.append(f"{promise}, for data like the calibration rows and not under attack")
     return "; ".join(parts) + "."

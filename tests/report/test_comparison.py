@@ -2,16 +2,16 @@ import pytest
 import torch
 
 from humble_lightning import PGD, HumbleError, TransferPGD
-from humble_lightning.evaluation import Evaluator
 from humble_lightning.report.comparison import check_same_data, differences, influence_of, paired_interval
 from humble_lightning.report.tables import sections
-from tests.helpers import blobs, gated, mlp, trained
+from tests.helpers import Project, blobs, mlp, trained
+from tests.report.runs import run_test
 
 
 def results(net, name, attacks=(), data=5, **about):
-    evaluator = Evaluator(gated(net), attacks)
-    evaluator.update(*blobs(400, data, noise=0.4))
-    return evaluator.results(name=name, **about)
+    watch = run_test(Project(net), blobs(200, 2), blobs(400, data, noise=0.4), name=name, attacks=attacks)
+    watch.results[0].summary |= about
+    return watch.results[0]
 
 
 @pytest.mark.parametrize(("rows", "rate"), [(1000, 0.2), (200, 0.01)])

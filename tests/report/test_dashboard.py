@@ -1,3 +1,6 @@
+import importlib
+
+import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -6,7 +9,9 @@ from tensorboard.plugins.hparams import metadata
 from torch import nn
 
 from humble_lightning import PGD, MCDropout
+from humble_lightning.report import dashboard
 from tests.helpers import Data, Project, loader, monitor, trainer
+from tests.report.runs import classified, overconfident
 
 NASTY = "<script>$\\x$"
 
@@ -38,3 +43,31 @@ def test_figures_scalars_and_hyperparameters_arrive_at_the_checkpoints_step():
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
     assert page.count("data:image/png") == 8
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_either_packages_logger_gets_the_layout_the_figures_and_what_was_measured(package):
+    logger = importlib.import_module(f"{package}.loggers").TensorBoardLogger("logs")
+    results = classified(overconfident(300))
+    results.summary["adapter"] = {"description": "The network is <ema_model>.", "checked": False}
+    dashboard.lay_out([logger], {"lr": 0.1}, ("mean_overlap", "risk"), ("mean_overlap",))
+    dashboard.publish([logger], results, "test", 3)
+    logger.finalize("success")
+
+    events = EventAccumulator(logger.log_dir).Reload()
+    experiment = metadata.parse_experiment_plugin_data(events.PluginTagToContent("hparams")[metadata.EXPERIMENT_TAG])
+    assert "test_clean/mean_overlap" in [info.name.tag for info in experiment.metric_infos]
+    assert b"Mean overlap" in events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]
+    assert "test_reliability" in events.Tags()["images"]
+    text = events.Tensors("test/checks/text_summary")[0].tensor_proto.string_val[0].decode()
+    assert text.startswith(r"The network is &lt;ema\_model&gt;. This was not checked against the project's own step.")
+    assert "No check found a fault" not in text
+
+
+def test_the_layout_starts_no_run_on_another_logger():
+    class Remote(DummyLogger):
+        @property
+        def experiment(self):
+            raise AssertionError
+
+    dashboard.lay_out([Remote()], {}, ("accuracy",), ("accuracy",))

@@ -1,0 +1,85 @@
+import base64
+import html
+import io
+import re
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+from humble_lightning.evaluation import Results
+from humble_lightning.report import figures
+from humble_lightning.report.page import write_report
+from humble_lightning.report.tables import print_results
+from tests.report.runs import classified, overconfident
+
+
+@pytest.fixture
+def results():
+    return classified(overconfident(300), name="first")
+
+
+def page_of(*runs):
+    write_report(runs, Path("page.html"), "Title")
+    return Path("page.html").read_text()
+
+
+def images_of(page):
+    found = re.findall(r'<img alt="([^"]+)" src="data:image/png;base64,([^"]+)"', page)
+    return {name: base64.b64decode(content) for name, content in found}
+
+
+def test_a_stored_reliability_diagram_is_never_shown_and_stored_galleries_are(results):
+    (results.folder / "figures").mkdir()
+    (results.folder / "figures" / "reliability.png").write_bytes(b"a bare diagonal")
+    (results.folder / "figures" / "deferred.png").write_bytes(b"a gallery")
+    saved = Results.load(results.folder)
+    images = images_of(page_of(saved))
+    assert images["reliability"] == figures.as_png(figures.reliability(results))
+    assert images["deferred"] == b"a gallery"
+    saved.summary["reliability"] |= {"stated": [], "hits": [], "rows": []}
+    assert list(images_of(page_of(saved))) == ["risk coverage", "scores", "deferred"]
+
+
+def test_each_run_says_what_was_measured_and_whether_it_was_checked(results):
+    def named(name, **additions):
+        summary = {key: value for key, value in results.summary.items() if key != "adapter"}
+        return Results(summary | {"name": name} | additions, results.rows)
+
+    page = page_of(
+        named("checked", adapter={"description": "The network is <b>ema</b>.", "checked": True}),
+        named("guessed", adapter={"description": "The network is forward.", "checked": False}),
+        named("none", adapter=None),
+        named("absent"),
+    )
+    assert "<b>ema" not in page
+    top, checked, guessed, *older = html.unescape(page).split("<h3>")
+    assert "The network is <b>ema</b>. This was checked against the project's own step." in checked
+    assert "The network is forward. This was not checked against the project's own step." in guessed
+    assert re.findall(r"<li><b>(\w+):</b>[^<]*not checked", top) == ["guessed"]
+    assert [part for part in older if "own step" in part] == []
+
+
+def test_the_meaning_of_wrong_comes_from_the_results(results):
+    results.summary["wrong_means"] = "A row is wrong when it is < 1."
+    assert page_of(results, results).count("A row is wrong when it is &lt; 1.") == 1
+    del results.summary["wrong_means"]
+    assert '<p class="quiet"><b>Risk</b>' in page_of(results)
+
+
+def test_unknown_metrics_are_shown_as_plain_numbers(results):
+    clean = results.conditions["clean"]
+    clean["metrics"]["mean_overlap"] = {"value": 0.625, "low": 0.5, "high": 0.75}
+    clean["metrics"]["edge_error"] = {"value": 0.375, "low": None, "high": None}
+    results.conditions["fog"] = clean | {"threat": "shift", "settings": {"shift": "fog", "severity": 2}}
+    results.rows["fog"] = results.rows["clean"]
+    results.summary["headline"] = ["mean_overlap", "accuracy"]
+
+    main, more = page_of(results).split("More metrics")[:2]
+    assert "<th>Mean overlap</th><th>Accuracy %</th>" in main
+    assert "0.625 <small>0.500 to 0.750</small>" in main
+    assert "<th>Edge error</th>" in more
+    assert "<td>0.375 " in more
+    assert figures.shift(results).axes[0].get_ylabel() == "Mean overlap"
+    print_results([results], Console(file=(terminal := io.StringIO())))
+    assert "0.625  0.500 to 0.750" in terminal.getvalue()
