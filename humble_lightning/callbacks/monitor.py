@@ -23,7 +23,7 @@ from humble_lightning.evaluation import Evaluator, Results, Shift
 from humble_lightning.evaluation.calibrating import Gate
 from humble_lightning.evaluation.evaluator import unfamiliar_rows
 from humble_lightning.evaluation.leaks import FitRecord, judge_overlap, shared_rows
-from humble_lightning.evaluation.scorecards import Rows
+from humble_lightning.evaluation.scorecards import Rows, Scorecard
 from humble_lightning.files import existing, writable
 from humble_lightning.methods.variational import variational_layers
 from humble_lightning.report import dashboard
@@ -150,7 +150,8 @@ class UncertaintyMonitor(Predicting):
             self.undo.callback(self._spies.clear)
             self.load_state(None)
         if stage != "predict":
-            dashboard.lay_out(trainer.loggers, self._settings(trainer, pl_module), task)
+            card = Scorecard.of(task)
+            dashboard.lay_out(trainer.loggers, self._settings(trainer, pl_module), card.headline, card.ungated)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._first_epoch is None:
