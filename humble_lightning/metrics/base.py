@@ -1,7 +1,7 @@
 """The three kinds of state that a metric needs: two counts, a few moments, or a few numbers for each row."""
 
 import math
-from typing import Any
+from typing import Any, override
 
 import torch
 from torch import Tensor
@@ -20,10 +20,11 @@ class Estimator(Metric):
     full_state_update = False
 
     def compute(self) -> Tensor:
+        """Returns the value as a scalar tensor."""
         return torch.tensor(self._estimate().value, device=self.device)
 
     def estimate(self) -> Estimate:
-        """The value and its 95% interval, over all processes."""
+        """Returns the value and its 95% interval, over all processes."""
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
             return self._estimate()
 
@@ -32,6 +33,9 @@ class Estimator(Metric):
 
 
 class Rate(Estimator):
+    """The share of rows for which something holds, with the interval of ``rate_estimate``."""
+
+    #: Hits, then rows.
     counts: Tensor
 
     def __init__(self, **kwargs: Any) -> None:
@@ -39,40 +43,55 @@ class Rate(Estimator):
         self.add_state("counts", torch.zeros(2, dtype=torch.int64), "sum")
 
     def _add(self, hits: Tensor) -> None:
-        self.counts = self.counts + torch.stack([hits.sum(), self.counts.new_tensor(hits.numel())])
+        rows = self.counts.new_tensor(hits.numel())
+        self.counts = self.counts + torch.stack([hits.sum(), rows])
 
+    @override
     def _estimate(self) -> Estimate:
-        return rate_estimate(*self.counts.tolist())
+        hits, rows = self.counts.tolist()
+        return rate_estimate(hits, rows)
 
 
 class Mean(Estimator):
-    """Leaves out NaN rows and counts them in ``invalid``."""
+    """The mean of one value a row, with the interval of ``mean_estimate``.
 
-    #: Values that the interval allows for even if no row shows them.
+    NaN rows are left out and counted in ``invalid``.
+    """
+
+    #: The lowest and highest value that the interval allows for even if no row shows them.
     plausible: tuple[float, float] = (math.inf, -math.inf)
+    #: The number of values, their sum, and the sum of their squares.
     moments: Tensor
+    #: Minus the lowest value, and the highest, so that one maximum merges both.
     extremes: Tensor
     invalid: Tensor
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        lowest, highest = self.plausible
         self.add_state("moments", torch.zeros(3, dtype=torch.float64), "sum")
-        self.add_state("extremes", torch.tensor([-self.plausible[0], self.plausible[1]], dtype=torch.float64), "max")
+        self.add_state("extremes", torch.tensor([-lowest, highest], dtype=torch.float64), "max")
         self.add_state("invalid", torch.tensor(0), "sum")
 
     def _add(self, values: Tensor) -> None:
-        self.invalid = self.invalid + values.isnan().sum()
-        if len(values := values.detach()[~values.isnan()].double()):
-            self.moments = self.moments + torch.stack([values.new_tensor(len(values)), values.sum(), values @ values])
-            self.extremes = self.extremes.maximum(torch.stack([-values.min(), values.max()]))
+        invalid = values.isnan()
+        self.invalid = self.invalid + invalid.sum()
+        values = values.detach()[~invalid].double()
+        if not len(values):
+            return
+        rows = values.new_tensor(len(values))
+        self.moments = self.moments + torch.stack([rows, values.sum(), values @ values])
+        self.extremes = self.extremes.maximum(torch.stack([-values.min(), values.max()]))
 
+    @override
     def _estimate(self) -> Estimate:
-        (rows, total, squares), (lowest, highest) = self.moments.tolist(), self.extremes.tolist()
-        return mean_estimate(rows, total, squares, -lowest, highest)
+        rows, total, squares = self.moments.tolist()
+        minus_lowest, highest = self.extremes.tolist()
+        return mean_estimate(rows, total, squares, -minus_lowest, highest)
 
 
 class Ranking(Estimator):
-    """Keeps a score and a flag for each row. A NaN score ranks as the least sure."""
+    """A metric of the rows' order, which keeps a score and a flag for each. A NaN score ranks as the least sure."""
 
     scores: list[Tensor]
     flags: list[Tensor]
@@ -88,28 +107,57 @@ class Ranking(Estimator):
         self.scores.append(score.detach().double())
         self.flags.append(flag)
 
+    @override
     def _estimate(self) -> Estimate:
-        if not len(self.scores) or not len(scores := dim_zero_cat(self.scores)):
+        scores = joined(self.scores)
+        if not len(scores):
             return Estimate()
-        return self._rank(scores.cpu(), dim_zero_cat(self.flags).cpu().bool())
+        flags = joined(self.flags)
+        return self._rank(scores.cpu(), flags.cpu().bool())
 
     def _rank(self, scores: Tensor, flags: Tensor) -> Estimate:
         raise NotImplementedError
 
 
+def joined(state: list[Tensor] | Tensor) -> Tensor:
+    """Returns a ``cat`` state as one tensor, which may be empty. The state is a list until it is synced."""
+    if not len(state):
+        return torch.empty(0)
+    return dim_zero_cat(state)
+
+
 def booleans(**named: Tensor) -> list[Tensor]:
-    """Refuses what would broadcast or round silently, such as scores given for decisions."""
+    """Returns the tensors as booleans.
+
+    Refuses what would broadcast or round silently, such as scores given for decisions. The keywords name them then.
+    """
     for name, values in named.items():
         if values.dtype != torch.bool and ((values != 0) & (values != 1)).any():
             raise HumbleError(f"{name} must hold only true and false.")
     if len({values.shape for values in named.values()}) > 1:
-        raise HumbleError(f"The shapes differ: { {name: tuple(values.shape) for name, values in named.items()} }.")
+        shapes = {name: tuple(values.shape) for name, values in named.items()}
+        raise HumbleError(f"The shapes differ: {shapes}.")
     return [values.bool() for values in named.values()]
 
 
+def nan_as_largest(scores: Tensor) -> Tensor:
+    """Returns the scores with infinity for NaN, so that a row without a score is the least sure."""
+    return scores.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
+
+
 def tied_groups(scores: Tensor, flags: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The distinct scores in rising order, with the number of rows and of flagged rows at each."""
-    scores, order = scores.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf).sort()
-    values, rows = scores.unique_consecutive(return_counts=True)
-    flagged = flags[order].cumsum(0)[rows.cumsum(0) - 1]
-    return values, rows, flagged.diff(prepend=flagged.new_zeros(1))
+    """Groups rows by equal scores.
+
+    Args:
+        scores: Of shape ``(rows,)``.
+        flags: Booleans or numbers of shape ``(rows,)``.
+
+    Returns:
+        The distinct scores in rising order, the number of rows at each, and the sum of their flags.
+    """
+    scores, order = nan_as_largest(scores).sort()
+    distinct, rows = scores.unique_consecutive(return_counts=True)
+    last_rows = rows.cumsum(0) - 1
+    flagged_so_far = flags[order].cumsum(0)[last_rows]
+    flagged = flagged_so_far.diff(prepend=flagged_so_far.new_zeros(1))
+    return distinct, rows, flagged

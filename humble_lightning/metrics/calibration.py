@@ -2,14 +2,13 @@
 
 import functools
 import math
-from typing import Any, Literal
+from typing import Any, Literal, override
 
 import torch
 from torch import Tensor
-from torchmetrics.utilities import dim_zero_cat
 
 from humble_lightning.errors import HumbleError, check_choice, check_count
-from humble_lightning.metrics.base import Estimator
+from humble_lightning.metrics.base import Estimator, joined
 from humble_lightning.metrics.classification import checked
 from humble_lightning.metrics.intervals import Estimate, Z
 
@@ -18,52 +17,75 @@ WAITING_ROWS = 4096
 
 
 def bin_sums(confidence: Tensor, right: Tensor, edges: Tensor) -> Tensor:
-    """For each column of ``confidence`` and each bin ``(low, high]``: rows, confidence, hits and squared gaps.
+    """Sums each column's rows by their bin ``(low, high]`` of confidence.
 
-    Takes ``(rows, columns)`` and the inner edges, and returns ``(4, columns, bins)``.
+    Args:
+        confidence: Probabilities of shape ``(rows, columns)``.
+        right: Whether each came true, of the same shape.
+        edges: The inner edges, of shape ``(bins - 1,)``.
+
+    Returns:
+        Of shape ``(4, columns, bins)``: the sums of 1, of ``confidence``, of ``right``, and of their squared gap.
     """
-    columns, bins = confidence.shape[1], len(edges) + 1
+    columns = confidence.shape[1]
+    bins = len(edges) + 1
     slots = torch.bucketize(confidence.contiguous(), edges.to(confidence))
     if columns > 1:
         slots += bins * torch.arange(columns, device=slots.device)
-    confidence, right = confidence.double(), right.double()
-    values = torch.stack([torch.ones_like(right), confidence, right, (right - confidence).square_()]).flatten(1)
-    return (
-        values.new_zeros(4, columns * bins)
-        .scatter_add_(1, slots.reshape(1, -1).expand(4, -1), values)
-        .view(4, columns, bins)
-    )
+    confidence = confidence.double()
+    right = right.double()
+    squared_gaps = (right - confidence).square_()
+    terms = torch.stack([torch.ones_like(right), confidence, right, squared_gaps]).flatten(1)
+    sums = terms.new_zeros(4, columns * bins)
+    sums.scatter_add_(1, slots.reshape(1, -1).expand(4, -1), terms)
+    return sums.view(4, columns, bins)
 
 
 @functools.cache
 def equal_width_edges(bins: int) -> Tensor:
+    """Returns the ``bins - 1`` inner edges that cut [0, 1] into equal parts."""
     return torch.arange(1, bins, dtype=torch.float64) / bins
 
 
 def equal_mass_edges(confidence: Tensor, bins: int) -> Tensor:
-    """Equal confidences share a bin, so the order of rows does not matter."""
-    return confidence.sort().values[(torch.arange(1, bins) * len(confidence) + bins - 1) // bins - 1]
+    """Returns the ``bins - 1`` inner edges that cut ``confidence``, of shape ``(rows,)``, into equal numbers of rows.
+
+    Equal confidences share a bin, so the order of rows does not matter.
+    """
+    ranks = (torch.arange(1, bins) * len(confidence) + bins - 1) // bins  # rounded up
+    return confidence.sort().values[ranks - 1]
 
 
 def calibration_error(sums: Tensor) -> Estimate:
-    """The mean over columns of the binned error, from ``bin_sums``.
+    """Returns the mean over columns of ``sum(|hits - confidence|) / rows``, the sum being over bins.
 
     Noise in a bin can only add to its absolute gap on average, so the interval reaches further down than up: by the
     gaps that a perfectly calibrated model would show.
+
+    Args:
+        sums: What ``bin_sums`` returns.
     """
     count, confidence, hits, squares = sums
-    if not (rows := float(count[0].sum())):
+    rows = float(count[0].sum())
+    if not rows:
         return Estimate()
     gaps = hits - confidence
-    variance = (squares - gaps**2 / count.clamp(min=1)).clamp(min=0) + (count > 0)  # a bin may have missed one error
-    value, bias = gaps.abs().sum(1), math.sqrt(2 / math.pi) * variance.sqrt().sum(1)
+    variance = (squares - gaps**2 / count.clamp(min=1)).clamp(min=0)
+    variance += count > 0  # a bin may have missed one error
+
+    value = gaps.abs().sum(1)
+    bias = math.sqrt(2 / math.pi) * variance.sqrt().sum(1)  # the mean of a normal variable's absolute value
     noise = Z * variance.sum(1).sqrt()
-    low, high = (value - bias - noise).clamp(min=0), (value + noise).clamp(max=rows)
+    low = (value - bias - noise).clamp(min=0)
+    high = (value + noise).clamp(max=rows)
     return Estimate(*(float(part.mean()) / rows for part in (value, low, high)))
 
 
 class ExpectedCalibrationError(Estimator):
-    """The gap between the top probability and accuracy. NaN rows are left out and counted in ``invalid``.
+    """The gap between the top probability and accuracy (Naeini et al., 2015; Guo et al., 2017).
+
+    It is the sum over bins of ``share of rows * |accuracy - mean confidence|``. NaN rows are left out and counted in
+    ``invalid``.
 
     Args:
         bins: The number of bins.
@@ -73,6 +95,7 @@ class ExpectedCalibrationError(Estimator):
     tensor(0.4750)
     """
 
+    #: Of the rows that are binned so far. Read ``binned()``, which has them all.
     sums: Tensor
     #: Confidences that are in no bin yet, negative where the answer was wrong.
     waiting: list[Tensor]
@@ -80,47 +103,73 @@ class ExpectedCalibrationError(Estimator):
 
     def __init__(self, bins: int = 15, binning: Literal["width", "mass"] = "width", **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.bins, self.binning = check_count("bins", bins), check_choice("binning", binning, ("width", "mass"))
+        self.bins = check_count("bins", bins)
+        self.binning = check_choice("binning", binning, ("width", "mass"))
         self.add_state("invalid", torch.tensor(0), "sum")
         self.add_state("sums", torch.zeros(4, 1, bins, dtype=torch.float64), "sum")
         self.add_state("waiting", [], "cat")
 
     def update(self, probs: Tensor, target: Tensor) -> None:
+        """Adds probabilities of shape ``(rows, classes)`` and classes of shape ``(rows,)``."""
         probs, target = checked(probs, target)
         confidence, label = probs.max(1)
         signed = confidence.where(label == target, -confidence)
         if math.isnan(signed.sum()):
-            self.invalid, signed = self.invalid + signed.isnan().sum(), signed[~signed.isnan()]
+            invalid = signed.isnan()
+            self.invalid = self.invalid + invalid.sum()
+            signed = signed[~invalid]
         if len(self.waiting) * len(signed) >= WAITING_ROWS:
             self._bin_waiting()
         self.waiting.append(signed)
 
+    @override
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Adds a batch as ``update`` does, and returns that batch's own error."""
         self._bin_waiting()  # or it would copy them all at each call
         return super().forward(*args, **kwargs)
 
+    @override
     def sync(self, *args: Any, **kwargs: Any) -> None:
+        """Joins the states of all processes."""
         self._bin_waiting()  # so that a process without rows sends tensors of the same type
         super().sync(*args, **kwargs)
 
-    def _bin_waiting(self) -> None:
-        if self.binning == "width":
-            self.sums, self.waiting = self.binned(), []
-
     def binned(self) -> Tensor:
-        """The ``bin_sums`` of every row that this process has seen, those that wait for a bin among them."""
-        if not len(self.waiting) or not len(signed := dim_zero_cat(self.waiting)):
+        """Returns the ``bin_sums`` of every row that this process has seen, of shape ``(4, 1, bins)``."""
+        signed = joined(self.waiting)
+        if not len(signed):
             return self.sums
         confidence = signed.abs()
-        edges = equal_width_edges(self.bins) if self.binning == "width" else equal_mass_edges(confidence, self.bins)
-        return self.sums + bin_sums(confidence[:, None], signed[:, None] > 0, edges)
+        right = signed > 0
+        return self.sums + bin_sums(confidence[:, None], right[:, None], self._edges(confidence))
 
+    def _edges(self, confidence: Tensor) -> Tensor:
+        if self.binning == "width":
+            return equal_width_edges(self.bins)
+        return equal_mass_edges(confidence, self.bins)
+
+    def _bin_waiting(self) -> None:
+        if self.binning == "width":  # edges of equal mass are known only when all rows are in
+            self.sums = self.binned()
+            self.waiting = []
+
+    @override
     def _estimate(self) -> Estimate:
         return calibration_error(self.binned())
 
 
 class ClasswiseCalibrationError(Estimator):
-    """The calibration error of each class's probability, averaged over classes (Kull et al., 2019)."""
+    """The calibration error of each class's probability, averaged over classes (Kull et al., 2019).
+
+    NaN rows are left out.
+
+    Args:
+        num_classes: The number of classes.
+        bins: The number of bins, which have equal width.
+
+    >>> ClasswiseCalibrationError(2)(torch.tensor([[0.75, 0.25]]), torch.tensor([0]))
+    tensor(0.2500)
+    """
 
     sums: Tensor
 
@@ -130,6 +179,7 @@ class ClasswiseCalibrationError(Estimator):
         self.add_state("sums", torch.zeros(shape, dtype=torch.float64), "sum")
 
     def update(self, probs: Tensor, target: Tensor) -> None:
+        """Adds probabilities of shape ``(rows, classes)`` and classes of shape ``(rows,)``."""
         probs, target = checked(probs, target)
         _, classes, bins = self.sums.shape
         if probs.shape[1] != classes:
@@ -138,5 +188,6 @@ class ClasswiseCalibrationError(Estimator):
         right = target[valid, None] == torch.arange(classes, device=target.device)
         self.sums = self.sums + bin_sums(probs[valid], right, equal_width_edges(bins))
 
+    @override
     def _estimate(self) -> Estimate:
         return calibration_error(self.sums)

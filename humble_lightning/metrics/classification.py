@@ -1,4 +1,4 @@
-"""Accuracy, proper scores and prediction sets. ``probs`` has shape ``(rows, classes)``; ``target`` holds classes."""
+"""Accuracy, proper scores and prediction sets."""
 
 from typing import Any
 
@@ -11,7 +11,15 @@ from humble_lightning.metrics.base import Mean, Rate
 
 
 def checked(probs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Logits are refused, never guessed at."""
+    """Checks a metric's inputs. Logits are refused, never guessed at.
+
+    Args:
+        probs: Of shape ``(rows, classes)``.
+        target: Classes of shape ``(rows,)``, or one-hot rows.
+
+    Returns:
+        The probabilities, detached and in at least single precision, and class indices of shape ``(rows,)``.
+    """
     if probs.ndim != 2 or probs.shape[1] < 2:
         raise HumbleError(f"probs needs the shape (rows, classes), with 2 classes or more, not {tuple(probs.shape)}.")
     probs = probs.detach().to(torch.promote_types(probs.dtype, torch.float32))
@@ -20,29 +28,44 @@ def checked(probs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def is_right(probs: Tensor, target: Tensor) -> Tensor:
+    """Returns whether each row of ``probs``, ``(rows, classes)``, puts its target first. A NaN row does not."""
     confidence, label = probs.max(1)
     return (label == target) & ~confidence.isnan()
 
 
 def log_losses(log_probs: Tensor, target: Tensor) -> Tensor:
-    return -log_probs.gather(1, target[:, None])[:, 0].masked_fill(log_probs.amax(1).isnan(), torch.nan)
+    """Returns ``-log p[target]`` for each row of ``log_probs``, ``(rows, classes)``; NaN if the row holds one."""
+    of_target = log_probs.gather(1, target[:, None])[:, 0]
+    invalid = log_probs.amax(1).isnan()
+    return -of_target.masked_fill(invalid, torch.nan)
 
 
 def brier_losses(probs: Tensor, target: Tensor) -> Tensor:
-    return probs.scatter_add(1, target[:, None], -torch.ones_like(probs[:, :1])).square().sum(1)
+    """Returns ``sum((p - one_hot(target)) ** 2)`` for each row of ``probs``, ``(rows, classes)``."""
+    gaps = probs.scatter_add(1, target[:, None], -torch.ones_like(probs[:, :1]))
+    return gaps.square().sum(1)
 
 
 class Accuracy(Rate):
-    """A NaN row counts as wrong."""
+    """The share of rows whose most probable class is the target. A NaN row counts as wrong.
+
+    >>> Accuracy()(torch.tensor([[0.75, 0.25], [0.75, 0.25]]), torch.tensor([0, 1]))
+    tensor(0.5000)
+    """
 
     higher_is_better = True
 
     def update(self, probs: Tensor, target: Tensor) -> None:
-        self._add(is_right(*checked(probs, target)))
+        """Adds probabilities of shape ``(rows, classes)`` and classes of shape ``(rows,)``."""
+        probs, target = checked(probs, target)
+        self._add(is_right(probs, target))
 
 
 class NegativeLogLikelihood(Mean):
-    """In nats. With ``log=True`` it takes log-probabilities, which stay finite for the most confident errors.
+    """The mean of ``-log p[target]``, in nats.
+
+    Args:
+        log: Whether it takes log-probabilities, which stay finite for the most confident errors.
 
     >>> NegativeLogLikelihood()(torch.tensor([[0.5, 0.5]]), torch.tensor([1]))
     tensor(0.6931)
@@ -55,12 +78,18 @@ class NegativeLogLikelihood(Mean):
         self.log = log
 
     def update(self, probs: Tensor, target: Tensor) -> None:
-        plain, target = checked(probs.exp() if self.log else probs, target)
-        self._add(log_losses(probs if self.log else plain.log(), target))
+        """Adds probabilities, or their logarithms, of shape ``(rows, classes)`` and classes of shape ``(rows,)``."""
+        if self.log:
+            log_probs = probs
+            _, target = checked(log_probs.exp(), target)
+        else:
+            probs, target = checked(probs, target)
+            log_probs = probs.log()
+        self._add(log_losses(log_probs, target))
 
 
 class BrierScore(Mean):
-    """The squared distance from the one-hot target, summed over classes: 0 to 2.
+    """The mean of ``sum((p - one_hot(target)) ** 2)``, which lies between 0 and 2 (Brier, 1950).
 
     >>> BrierScore()(torch.tensor([[0.75, 0.25]]), torch.tensor([0]))
     tensor(0.1250)
@@ -69,18 +98,33 @@ class BrierScore(Mean):
     plausible = (0.0, 2.0)
 
     def update(self, probs: Tensor, target: Tensor) -> None:
-        self._add(brier_losses(*checked(probs, target)))
+        """Adds probabilities of shape ``(rows, classes)`` and classes of shape ``(rows,)``."""
+        probs, target = checked(probs, target)
+        self._add(brier_losses(probs, target))
 
 
 class SetCoverage(Rate):
-    """How often ``label_set``, booleans of shape ``(rows, classes)``, holds the target."""
+    """The share of rows whose prediction set holds the target.
+
+    >>> SetCoverage()(torch.tensor([[True, True], [True, False]]), torch.tensor([1, 1]))
+    tensor(0.5000)
+    """
 
     higher_is_better = True
 
     def update(self, label_set: Tensor, target: Tensor) -> None:
-        self._add(label_set.gather(1, class_indices(target, label_set)[:, None]))
+        """Adds booleans of shape ``(rows, classes)`` and classes of shape ``(rows,)``."""
+        target = class_indices(target, label_set)
+        self._add(label_set.gather(1, target[:, None]))
 
 
 class SetSize(Mean):
+    """The mean number of classes in a prediction set.
+
+    >>> SetSize()(torch.tensor([[True, True], [True, False]]))
+    tensor(1.5000)
+    """
+
     def update(self, label_set: Tensor) -> None:
+        """Adds booleans of shape ``(rows, classes)``."""
         self._add(label_set.sum(1).double())

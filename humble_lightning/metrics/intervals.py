@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from scipy.special import betaincinv, gammaincinv
 
+#: The chance that an interval misses on one given side.
 TAIL = 0.025
+#: The standard normal quantile of ``1 - TAIL``.
 Z = 1.959963984540054
 
 
 class Estimate(NamedTuple):
-    """NaN stands for undefined."""
+    """A value and the ends of its 95% interval. NaN stands for undefined."""
 
     value: float = math.nan
     low: float = math.nan
@@ -18,34 +20,50 @@ class Estimate(NamedTuple):
 
 
 def rate_estimate(hits: float, rows: float) -> Estimate:
-    """With the exact interval of Clopper and Pearson."""
+    """Returns ``hits / rows`` with the exact interval of Clopper and Pearson (1934), or undefined without rows.
+
+    The ends are quantiles of ``Beta(hits, misses + 1)`` and ``Beta(hits + 1, misses)``.
+    """
     if not rows:
         return Estimate()
-    low = betaincinv(hits, rows - hits + 1, TAIL) if hits > 0 else 0.0
-    high = betaincinv(hits + 1, rows - hits, 1 - TAIL) if hits < rows else 1.0
+    misses = rows - hits
+    low = betaincinv(hits, misses + 1, TAIL) if hits > 0 else 0.0
+    high = betaincinv(hits + 1, misses, 1 - TAIL) if misses > 0 else 1.0
     return Estimate(hits / rows, float(low), float(high))
 
 
 def mean_estimate(rows: float, total: float, squares: float, lowest: float, highest: float) -> Estimate:
-    """For losses, whose mean hangs on a few large values: the gamma interval of Fay and Feuer (1997).
+    """A mean with the gamma interval of Fay and Feuer (1997). It suits losses, whose mean hangs on a few large values.
 
-    Its upper end allows for one more value as large as ``highest``, which a sample may well have missed.
+    The values' total excess over ``lowest`` is taken as a gamma variable of the observed mean and variance. The upper
+    end allows for one more value as large as ``highest``, which a sample may well have missed.
+
+    Args:
+        rows: The number of values.
+        total: Their sum.
+        squares: The sum of their squares.
+        lowest: The lowest value that is seen or plausible.
+        highest: The highest one.
+
+    Returns:
+        The estimate. It has no interval with one value, or with an infinite one.
     """
     if not rows:
         return Estimate()
     mean = total / rows
     if rows < 2 or not math.isfinite(squares):
         return Estimate(mean)
-    spread, excess, reach = (
-        max(0.0, squares - total * mean) * rows / (rows - 1),
-        total - rows * lowest,
-        highest - lowest,
-    )
+    excess = total - rows * lowest
+    excess_variance = max(0.0, squares - total * mean) * rows / (rows - 1)
+    largest_excess = highest - lowest
 
     def quantile(centre: float, variance: float, level: float) -> float:
         if centre <= 0 or variance <= 0:
             return mean
-        return lowest + float(gammaincinv(centre**2 / variance, level)) * variance / centre / rows
+        shape = centre**2 / variance
+        scale = variance / centre
+        return lowest + float(gammaincinv(shape, level)) * scale / rows
 
-    low, high = quantile(excess, spread, TAIL), quantile(excess + reach, spread + reach**2, 1 - TAIL)
+    low = quantile(excess, excess_variance, TAIL)
+    high = quantile(excess + largest_excess, excess_variance + largest_excess**2, 1 - TAIL)
     return Estimate(mean, min(low, mean), max(high, mean))
