@@ -41,29 +41,50 @@ class BaselineCNN(Learner):
     ) -> None:
         super().__init__(**kwargs)
         self.save_hyperparameters()
-        height, width = [image_size] * 2 if isinstance(image_size, int) else image_size
-        size = (check_count("image_size", height), check_count("image_size", width))
-        self.size = size if backbone == "plain" else None
-        self.normalise = Normalise(check_count("in_channels", in_channels), mean, std)
-        stages = [check_count("widths", stage) for stage in widths or [0]]
-        self.backbone, features = BACKBONES[check_choice("backbone", backbone, BACKBONES)](in_channels, stages, size)
+        size = _height_and_width(image_size)
+        stages = [check_count("widths", width) for width in widths or [0]]  # no stage at all is refused too
+        check_count("in_channels", in_channels)
+        check_choice("backbone", backbone, BACKBONES)
         check_fraction("dropout", dropout, ends=True)
-        self.head = self.make_head(
-            features, check_count("hidden", hidden, 0), dropout, check_count("num_classes", num_classes, 2)
-        )
+        hidden_width = check_count("hidden", hidden, 0)
+        classes = check_count("num_classes", num_classes, 2)
+
+        #: The only height and width that the network takes, or ``None`` for any.
+        self.size = size if backbone == "plain" else None
+        self.normalise = Normalise(in_channels, mean, std)
+        self.backbone, features = BACKBONES[backbone](in_channels, stages, size)
+        self.head = self.make_head(features, hidden_width, dropout, classes)
 
     def make_head(self, features: int, hidden: int, dropout: float, classes: int) -> nn.Module:
-        layers = [nn.Linear(features, hidden), nn.ReLU()] if hidden else []
+        """Returns the layers that map ``(rows, features)`` to logits of shape ``(rows, classes)``."""
+        layers = hidden_layer(features, hidden)
         return nn.Sequential(*layers, nn.Dropout(dropout), nn.Linear(hidden or features, classes))
 
     def features(self, images: Tensor) -> Tensor:
+        """Returns ``(rows, features)`` for pixels of shape ``(rows, channels, height, width)``."""
         images = self.normalise(images)
-        if self.size not in (None, images.shape[2:]):
+        if self.size is not None and self.size != images.shape[2:]:
             raise HumbleError(f"The model's image_size is {self.size}, and the images are {tuple(images.shape[2:])}.")
         return self.backbone(images)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Returns logits of shape ``(rows, classes)`` for pixels of shape ``(rows, channels, height, width)``."""
         return self.head(self.features(images))
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """Returns the mean cross-entropy."""
         return F.cross_entropy(outputs, class_indices(target, outputs))
+
+
+def hidden_layer(features: int, hidden: int) -> list[nn.Module]:
+    """Returns a linear layer of width ``hidden`` and its ReLU, or nothing for a width of 0."""
+    if not hidden:
+        return []
+    return [nn.Linear(features, hidden), nn.ReLU()]
+
+
+def _height_and_width(image_size: int | list[int]) -> tuple[int, int]:
+    if isinstance(image_size, int):
+        image_size = [image_size, image_size]
+    height, width = image_size
+    return check_count("image_size", height), check_count("image_size", width)

@@ -31,20 +31,37 @@ class EvidentialCNN(BaselineCNN):
         self.anneal_epochs = check_count("anneal_epochs", anneal_epochs)
 
     def forward(self, images: Tensor) -> Tensor:
-        return F.softplus(super().forward(images).float()).log1p()
+        """Returns ``log(alpha)`` of shape ``(rows, classes)``, where ``alpha = 1 + softplus(logits)``."""
+        evidence = F.softplus(super().forward(images).float())
+        return evidence.log1p()
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        """The expected cross-entropy. Validation uses the final factor throughout, so that epochs compare."""
-        alpha, target = outputs.exp(), class_indices(target, outputs)[:, None]
-        expected = alpha.sum(1).digamma() - alpha.gather(1, target)[:, 0].digamma()
-        annealing = min(1.0, self.current_epoch / self.anneal_epochs) if self.training else 1.0
-        return (expected + annealing * self.kl_weight * kl_from_uniform(alpha.scatter(1, target, 1.0))).mean()
+        """Returns the mean of the expected cross-entropy and the weighted KL term.
+
+        The first is ``digamma(sum(alpha)) - digamma(alpha[target])``. The second is ``kl_from_uniform`` of ``alpha``
+        without the target's evidence.
+        """
+        alpha = outputs.exp()
+        target = class_indices(target, outputs)[:, None]
+        cross_entropy = alpha.sum(1).digamma() - alpha.gather(1, target)[:, 0].digamma()
+        misleading_alpha = alpha.scatter(1, target, 1.0)
+        kl_weight = self._annealing() * self.kl_weight
+        return (cross_entropy + kl_weight * kl_from_uniform(misleading_alpha)).mean()
 
     def own_draws(self, network: Network, generator: torch.Generator) -> Draws:
+        """Returns one draw, whose uncertainty is that of its Dirichlet."""
         return DirichletDraws(network)
+
+    def _annealing(self) -> float:
+        if not self.training:
+            return 1.0  # so that validation losses compare across epochs
+        return min(1.0, self.current_epoch / self.anneal_epochs)
 
 
 def kl_from_uniform(alpha: Tensor) -> Tensor:
+    """Returns ``KL(Dirichlet(alpha) || Dirichlet(1, ..., 1))`` for each row of ``alpha``, ``(rows, classes)``."""
+    classes = alpha.shape[1]
     total = alpha.sum(1, keepdim=True)
-    normaliser = total[:, 0].lgamma() - alpha.lgamma().sum(1) - math.lgamma(alpha.shape[1])
-    return normaliser + ((alpha - 1) * (alpha.digamma() - total.digamma())).sum(1)
+    log_normaliser = total[:, 0].lgamma() - alpha.lgamma().sum(1) - math.lgamma(classes)
+    expected_log_probs = alpha.digamma() - total.digamma()
+    return log_normaliser + ((alpha - 1) * expected_log_probs).sum(1)

@@ -1,5 +1,6 @@
 """The steps, optimiser and self-description that this package's modules share."""
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -8,9 +9,12 @@ from torch import Tensor
 
 from humble_lightning.errors import HumbleError, check_choice, check_positive
 
+# The share of the steps over which the one_cycle schedule rises.
+WARM_UP = 0.2
+
 
 class Learner(LightningModule):
-    """Subclasses implement ``forward`` and ``loss``.
+    """A module that trains on batches of ``(inputs, target)``. Subclasses implement ``forward`` and ``loss``.
 
     Args:
         lr: The learning rate; its peak under ``one_cycle``.
@@ -27,67 +31,90 @@ class Learner(LightningModule):
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__()
-        self.lr, self.weight_decay = check_positive("lr", lr), check_positive("weight_decay", weight_decay, zero=True)
+        self.lr = check_positive("lr", lr)
+        self.weight_decay = check_positive("weight_decay", weight_decay, zero=True)
         self.optimizer = check_choice("optimizer", optimizer, ("adam", "sgd"))
         self.schedule = check_choice("schedule", schedule, ("constant", "one_cycle"))
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """Returns a batch's mean loss, from what ``forward`` gave."""
         raise NotImplementedError
 
     def training_loss(self, inputs: Tensor, target: Tensor) -> Tensor:
+        """Returns what training minimises, which is ``loss`` unless a subclass says otherwise."""
         return self.loss(self(inputs), target)
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
+        """Returns ``training_loss``, and logs it as ``train/loss``."""
         loss = self.training_loss(*batch)
         interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if (self.global_step + 1) % interval == 0 or not batch_idx:  # logging is not free
+        is_written = (self.global_step + 1) % interval == 0
+        if is_written or batch_idx == 0:  # logging is not free
             self.log("train/loss", loss, prog_bar=True)
         return loss
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self.log(
-            "val/loss", self.loss(self(batch[0]), batch[1]), prog_bar=True, sync_dist=True, batch_size=len(batch[0])
-        )
+        """Logs ``val/loss``."""
+        inputs, target = batch[:2]
+        loss = self.loss(self(inputs), target)
+        self.log("val/loss", loss, prog_bar=True, sync_dist=True, batch_size=len(inputs))
 
     def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self.log("test/loss", self.loss(self(batch[0]), batch[1]), sync_dist=True, batch_size=len(batch[0]))
+        """Logs ``test/loss``."""
+        inputs, target = batch[:2]
+        loss = self.loss(self(inputs), target)
+        self.log("test/loss", loss, sync_dist=True, batch_size=len(inputs))
 
     def configure_optimizers(self) -> Any:
-        decayed = {name: w for name, w in self.named_parameters() if w.ndim > 1 and not name.endswith("_log_std")}
-        others = [weight for name, weight in self.named_parameters() if name not in decayed]
-        groups: list[dict[str, Any]] = [
-            {"params": list(decayed.values()), "weight_decay": self.weight_decay},
-            {"params": others},
-        ]
-        # Lightning cannot clip the gradients of an optimiser that unscales them itself.
-        fused = not (self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision))
-        optimizer: torch.optim.Optimizer
-        if self.optimizer == "adam":
-            optimizer = torch.optim.AdamW(groups, self.lr, weight_decay=0, fused=fused)
-        else:
-            optimizer = torch.optim.SGD(groups, self.lr, momentum=0.9, nesterov=True, fused=fused)
+        """Returns the optimiser, under ``one_cycle`` with a scheduler that moves at every step."""
+        optimizer = self._make_optimizer()
         if self.schedule == "constant":
             return optimizer
-        steps = self.trainer.estimated_stepping_batches
-        if not 0 < steps < float("inf"):
-            raise HumbleError("The one_cycle schedule needs a known end. Set max_epochs or max_steps.")
-        scheduler = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: max(0.0, min((step + 1) / (0.2 * steps + 1), (steps - step) / (0.8 * steps)))
-        )
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._one_cycle(optimizer), "interval": "step"}}
 
     def reset_parameters(self) -> None:
-        """As a new instance would be under the same seed."""
+        """Draws the weights again, as a new instance would under the same seed."""
         for layer in self.modules():
             if layer is not self and hasattr(layer, "reset_parameters"):
                 layer.reset_parameters()  # type: ignore[operator]
 
     def blueprint(self) -> dict[str, Any] | None:
-        """What a file needs to rebuild this module. A user's subclass has none: its code must be supplied."""
+        """Returns the name and arguments by which a file rebuilds this module.
+
+        A user's subclass returns ``None``: its code must be supplied.
+        """
         if not type(self).__module__.startswith("humble_lightning."):
             return None
         arguments = {name: value for name, value in self.hparams.items() if not name.startswith("_")}
         return {"name": type(self).__name__, "arguments": arguments}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Adds the ``blueprint``."""
         checkpoint["blueprint"] = self.blueprint()
+
+    def _make_optimizer(self) -> torch.optim.Optimizer:
+        decayed = []
+        others = []
+        for name, weight in self.named_parameters():
+            if weight.ndim > 1 and not name.endswith("_log_std"):
+                decayed.append(weight)
+            else:
+                others.append(weight)
+        groups: list[dict[str, Any]] = [{"params": decayed, "weight_decay": self.weight_decay}, {"params": others}]
+        # Lightning cannot clip the gradients of an optimiser that unscales them itself.
+        fused = not (self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision))
+        if self.optimizer == "adam":
+            return torch.optim.AdamW(groups, self.lr, weight_decay=0, fused=fused)
+        return torch.optim.SGD(groups, self.lr, momentum=0.9, nesterov=True, fused=fused)
+
+    def _one_cycle(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
+        steps = self.trainer.estimated_stepping_batches
+        if not 0 < steps < math.inf:
+            raise HumbleError("The one_cycle schedule needs a known end. Set max_epochs or max_steps.")
+
+        def factor(step: int) -> float:
+            rising = (step + 1) / (WARM_UP * steps + 1)
+            falling = (steps - step) / ((1 - WARM_UP) * steps)
+            return max(0.0, min(rising, falling))
+
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)

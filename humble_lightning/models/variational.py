@@ -14,7 +14,7 @@ from humble_lightning.models.baseline import BaselineCNN
 
 
 class VariationalCNN(BaselineCNN):
-    """Takes ``BaselineCNN``'s arguments too.
+    """A classifier with a Gaussian over each weight of its head. Takes ``BaselineCNN``'s arguments too.
 
     Args:
         samples: The number of weight samples.
@@ -34,15 +34,20 @@ class VariationalCNN(BaselineCNN):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.samples, self.kl_weight = check_count("samples", samples, 2), check_positive("kl_weight", kl_weight)
-        self.rows = rows if rows is None else check_count("rows", rows)
+        self.samples = check_count("samples", samples, 2)
+        self.kl_weight = check_positive("kl_weight", kl_weight)
+        self.rows = None if rows is None else check_count("rows", rows)
         make_variational(self, ["head"], prior_std, initial_std)
 
     def on_train_start(self) -> None:
+        """Counts the training rows, unless ``rows`` gives them."""
         self._rows = self.rows or training_rows(self.trainer)
 
     def training_loss(self, inputs: Tensor, target: Tensor) -> Tensor:
-        return with_kl(self, super().training_loss(inputs, target), self.kl_weight, self._rows)
+        """Returns ``cross_entropy + kl_weight * KL(posterior || prior) / rows``, for one sample of the weights."""
+        cross_entropy = super().training_loss(inputs, target)
+        return with_kl(self, cross_entropy, self.kl_weight, self._rows)
 
     def own_draws(self, network: Network, generator: torch.Generator) -> Draws:
+        """Returns ``samples`` draws of the weights."""
         return variational_draws(network, self.samples, generator)
