@@ -83,3 +83,8 @@ def test_unknown_metrics_are_shown_as_plain_numbers(results):
     assert figures.shift(results).axes[0].get_ylabel() == "Mean overlap"
     print_results([results], Console(file=(terminal := io.StringIO())))
     assert "0.625  0.500 to 0.750" in terminal.getvalue()
+
+
+def test_released_results_get_every_figure_that_their_rows_allow():
+    released = Results.load(Path(__file__).parents[1] / "formats" / "version_1")
+    assert list(images_of(page_of(released))) == ["reliability", "risk coverage", "scores", "uncertainty split"]

@@ -53,7 +53,7 @@ def risk_coverage(results: Results) -> Figure | None:
     A row without a finite error is never answered, so the curve ends before it. Returns ``None`` without a curve.
     """
     error_name = results.summary["error_name"]
-    title = f"{error_name} against coverage; dots mark the gate"
+    title = "Error against coverage; dots mark the gate"
     figure, axes = single_panel(title, "Share answered", f"{error_name} among answered")
     for name, label in _main_conditions(results).items():
         if "error" in results.rows[name]:
