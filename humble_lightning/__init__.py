@@ -14,16 +14,20 @@ __version__ = "0.1.0"
 # Imported on first use: Lightning takes seconds to load, and a deployed Predictor does not need it.
 _EXPORTS = {
     "attacks": "AdaptivePGD PGD TransferPGD",
-    "calibration.conformal": "Conformal",
-    "callbacks": "AdversarialTraining DeepEnsemble Laplace MCDropout Method PredictionWriter SWAG SavedPredictor "
+    "callbacks": "AdversarialTraining Context DeepEnsemble Laplace MCDropout Method PredictionWriter SWAG SavedPredictor "
     "UncertaintyMonitor Variational",
     "core.adapter": "Adapter",
-    "core.predictor": "Predictor",
+    "core.aims": "Conformal",
+    "core.batch": "Batch",
+    "core.draws": "Draws NetworkDraws Noise",
+    "core.network": "Network",
+    "core.predictor": "Predictor Score",
+    "core.task": "Task",
     "data": "CIFAR10 CIFAR100 CSV Digits FashionMNIST ImageFolders NPZ Scraps",
     "deployment.export": "export_onnx",
     "deployment.predictor_file": "load_predictor",
     "errors": "HumbleError",
-    "evaluation": "Shift",
+    "evaluation": "Results Shift calibrate evaluate",
     "methods.variational": "kl_divergence make_variational",
     "models": "BaselineCNN EvidentialCNN MultiHeadCNN TabularMLP VariationalCNN",
     "scores.boundary_distance": "BoundaryDistance",

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from humble_lightning.attacks.pgd import PGD
-from humble_lightning.core.inputs import Inputs, take_rows
+from humble_lightning.attacks.pgd import PGD, Progress
+from humble_lightning.core.batch import Batch, Index
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.task import Mixture
 
@@ -24,45 +24,55 @@ class AdaptivePGD(PGD):
 
     condition = "adaptive"
 
-    def _attack(self, predictor: Predictor, inputs: Inputs, target: Tensor) -> Tensor:
-        task, space = predictor.task, self.space(inputs)
+    def _attack(self, predictor: Predictor, batch: Batch) -> Tensor:
+        task = predictor.task
         with torch.no_grad():
-            clean = predictor.observe(inputs)
-        target, best = task.targets(target, clean), space.clean.clone()
-        wrong, score = task.wrong(clean, target), predictor.decide(clean).score
+            clean = predictor.observe(batch.inputs)
+        target = task.targets(batch.target, clean)
+        best = self.space(batch).clean.clone()
+        wrong = task.wrong(clean, target)
+        score = predictor.decide(clean).score
 
-        def attempt(stage: Callable[[Tensor, Inputs], Tensor], rows: Tensor) -> None:
-            if not (rows := rows & ~(wrong & (score <= predictor.threshold))).any():
+        def attempt(stage: Callable[[Index, Batch], Tensor], wanted: Tensor) -> None:
+            wanted = wanted & ~(wrong & (score <= predictor.threshold))
+            if not wanted.any():
                 return
-            part = take_rows(inputs, rows)
+            rows = batch.span(wanted)
+            part = batch.take(rows)
+            space = self.space(part)
             found = stage(rows, part)
             with torch.no_grad():
-                mixture = predictor.observe(self.space(part).inputs(found))
-            now_wrong, now_score = task.wrong(mixture, target[rows]), predictor.decide(mixture).score
-            better = now_wrong & ~now_score.isnan() & (~wrong[rows] | (now_score < score[rows]))
-            improved = rows.nonzero()[better, 0]
-            best[improved], wrong[improved], score[improved] = found[better], True, now_score[better]
+                mixture = predictor.observe(space.inputs(found))
+            now_wrong = task.wrong(mixture, target[rows])
+            now_score = predictor.decide(mixture).score
+            better = wanted[rows] & now_wrong & ~now_score.isnan() & (~wrong[rows] | (now_score < score[rows]))
+            best[rows] = torch.where(space.per_row(better), found, best[rows])
+            score[rows] = torch.where(better, now_score, score[rows])
+            wrong[rows] |= better
 
-        def untargeted(rows: Tensor, part: Inputs) -> Tensor:
-            return PGD._attack(self, predictor, part, target[rows])
+        def untargeted(rows: Index, part: Batch) -> Tensor:
+            return PGD._attack(self, predictor, part)
 
-        def evasive(goal: Tensor | None, rows: Tensor, part: Inputs) -> Tensor:
-            objective = functools.partial(_evade, predictor, target[rows], None if goal is None else goal[rows])
-            own = self.space(part)
-            return self._climb(predictor, own, [best[rows]] if goal is None else self._starts(own), objective)
+        def towards(goal: Tensor, rows: Index, part: Batch) -> Tensor:
+            space = self.space(part)
+            objective = functools.partial(_evade, predictor, target[rows], goal[rows])
+            return self._climb(predictor, space, self._starts(space), objective)
+
+        def past_the_gate(rows: Index, part: Batch) -> Tensor:
+            objective = functools.partial(_evade, predictor, target[rows], None)
+            return self._climb(predictor, self.space(part), [best[rows].clone()], objective)
 
         valid = ~score.isnan()
         attempt(untargeted, valid)
         for goal in task.attack_goals(clean, target):
-            attempt(functools.partial(evasive, goal), valid)
-        attempt(functools.partial(evasive, None), valid & wrong)
+            attempt(functools.partial(towards, goal), valid)
+        attempt(past_the_gate, valid & wrong)
         return best
 
 
-def _evade(
-    predictor: Predictor, target: Tensor, goal: Tensor | None, mixture: Mixture
-) -> tuple[Tensor, Tensor, Tensor]:
+def _evade(predictor: Predictor, target: Tensor, goal: Tensor | None, mixture: Mixture) -> Progress:
     task = predictor.task
-    wrong, score = task.wrong(mixture, target), predictor.differentiable_score(mixture)
-    merit = torch.where(wrong, -score, task.attack_loss(mixture, target))
-    return merit if goal is None else task.goal_loss(mixture, goal), wrong, merit
+    wrong = task.wrong(mixture, target)
+    merit = torch.where(wrong, -predictor.differentiable_score(mixture), task.attack_loss(mixture, target))
+    loss = merit if goal is None else task.goal_loss(mixture, goal)
+    return Progress(loss, wrong, merit)

@@ -1,25 +1,39 @@
 """Projected gradient descent (Madry et al., 2018) on the whole mixture."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from humble_lightning.core.gradients import Perturbed, by_rows, differentiating
-from humble_lightning.core.inputs import Inputs, take_rows, to_device
+from humble_lightning.core.batch import Batch
+from humble_lightning.core.gradients import Perturbed, by_rows, differentiating, input_gradient
+from humble_lightning.core.plain import plain
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.task import Mixture
+from humble_lightning.core.trees import Inputs
 from humble_lightning.errors import HumbleError, check_choice, check_count, check_positive
 
-#: For each row: the loss to climb, whether it is wrong, and what ranks two points that are equally wrong.
-Objective = Callable[[Mixture], tuple[Tensor, Tensor, Tensor]]
+# The step of the finite difference that gradients are checked against, as a share of the inputs' spread.
+PROBE_STEP = 2e-3
+
+
+class Progress(NamedTuple):
+    """For each row: the loss to climb, whether it is wrong, and what ranks two points that are equally wrong."""
+
+    loss: Tensor
+    wrong: Tensor
+    merit: Tensor
 
 
 class PGD:
     """Pushes each input towards a wrong answer, ignoring the gate, and keeps the worst point that it visits.
+
+    Each step is ``x = project(x + step_size * direction)``, along the sign of the loss's gradient under L∞ and along
+    the gradient itself under L2.
 
     Args:
         epsilon: The budget, in the units of ``bounds``: pixels in [0, 1] by default. Text such as ``"8/255"`` works.
@@ -53,43 +67,45 @@ class PGD:
         rows: int | None = None,
         sweep: list[float | str] | None = None,
     ) -> None:
-        self.epsilon, self.steps = budget("epsilon", epsilon), check_count("steps", steps)
-        self.step_size = 2.5 * self.epsilon / steps if step_size is None else budget("step_size", step_size)
-        self.norm, self.restarts = check_choice("norm", norm, ("linf", "l2")), check_count("restarts", restarts)
-        self.random_start, self.bounds, self.mean, self.std, self.key = random_start, bounds, mean, std, key
-        self.rows = rows if rows is None else check_count("rows", rows)
-        self.sweep = [budget("epsilon", value) for value in sweep or ()]
-        for value in std if isinstance(std, list | tuple) else [std]:
-            check_positive("std", value)
-        if bounds is not None and not bounds[0] < bounds[1]:
-            raise HumbleError(f"bounds must be (low, high), not {bounds}.")
-        if bounds and norm == "linf" and (largest := max([self.epsilon, *self.sweep])) > bounds[1] - bounds[0]:
-            raise HumbleError(f"epsilon {largest:g} exceeds the inputs' range {bounds}. Did you mean {largest:g}/255?")
-        if self.epsilon and not self.step_size:
-            raise HumbleError("step_size must be above 0.")
+        self.epsilon = budget("epsilon", epsilon)
+        self.steps = check_count("steps", steps)
+        self.step_size = 2.5 * self.epsilon / self.steps if step_size is None else budget("step_size", step_size)
+        self.norm = check_choice("norm", plain(norm), ("linf", "l2"))
+        self.restarts = check_count("restarts", restarts)
+        self.random_start = bool(random_start)
+        self.bounds = plain(bounds)
+        self.mean = per_channel(mean)
+        self.std = per_channel(std)
+        self.key = key
+        self.rows = None if rows is None else check_count("rows", rows)
+        self.sweep = [budget("epsilon", value) for value in plain(sweep) or ()]
+        self._check_settings()
 
     def __call__(self, predictor: Predictor, inputs: Inputs, target: Tensor) -> Inputs:
+        """Returns the attacked inputs, in the form of ``inputs`` and on the predictor's device."""
         with differentiating():
-            inputs, target = to_device(inputs, predictor.device), target.to(predictor.device).clone()
-            whole = self.space(inputs)
+            batch = batch_for(predictor, inputs, target)
+            whole = self.space(batch)
             if not self.epsilon:
                 return whole.inputs(whole.clean)
-            values = by_rows(predictor, inputs, lambda r: self._attack(predictor, take_rows(inputs, r), target[r]))
-            return whole.inputs(values)
+            return whole.inputs(by_rows(predictor, batch, functools.partial(self._attack, predictor)))
 
-    def space(self, inputs: Inputs) -> Perturbed:
-        return Perturbed(inputs, self.bounds, self.mean, self.std, self.key)
+    def space(self, batch: Batch) -> Perturbed:
+        """The input that this attack changes."""
+        return Perturbed(batch, self.bounds, self.mean, self.std, self.key)
 
     def prepare(self, predictor: Predictor) -> None:
         """Called by the monitor before the first batch."""
 
-    def budgets(self) -> Iterator["PGD"]:
+    def budgets(self) -> Iterator[PGD]:
         """This attack, then a copy for each budget of the sweep."""
         yield self
+        relative_step = self.step_size / self.epsilon if self.epsilon else 2.5 / self.steps
         for epsilon in sorted(set(self.sweep) - {self.epsilon}):
             other = copy.copy(self)
-            other.step_size = epsilon * (self.step_size / self.epsilon if self.epsilon else 2.5 / self.steps)
-            other.epsilon, other.sweep = epsilon, []
+            other.epsilon = epsilon
+            other.step_size = epsilon * relative_step
+            other.sweep = []
             yield other
 
     def settings(self) -> dict[str, Any]:
@@ -97,39 +113,57 @@ class PGD:
         names = ("epsilon", "norm", "steps", "step_size", "restarts", "random_start", "bounds", "mean", "std", "key")
         return {name: getattr(self, name) for name in names}
 
-    def flat_rows(self, predictor: Predictor, inputs: Inputs, target: Tensor) -> Tensor:
-        """Which rows give the attack no gradient to follow."""
+    def masked_rows(self, predictor: Predictor, inputs: Inputs, target: Tensor) -> Tensor:
+        """Which rows give the attack no gradient, or one that a finite difference contradicts."""
         with differentiating():
-            space = self.space(to_device(inputs, predictor.device))
-            values = space.clean.clone().requires_grad_()
-            loss = self._untargeted(predictor, target.clone(), predictor.mixture(space.inputs(values)))[0]
-            return (_gradient(loss, values).flatten(1) == 0).all(1)
+            batch = batch_for(predictor, inputs, target)
+            space = self.space(batch)
+
+            def loss_at(values: Tensor) -> Tensor:
+                return self._untargeted(predictor, batch.target, predictor.mixture(space.inputs(values))).loss
+
+            start = space.clean.clone().requires_grad_()
+            gradient = input_gradient(loss_at(start), start)
+        flat = space.over_rows(gradient.abs(), "amax") == 0
+        if predictor.draws.network.reference.element_size() < 4:  # too coarse for a difference
+            return flat
+        signs = torch.randint(2, start.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+        step = PROBE_STEP * space.clean.nan_to_num().std(correction=0) * signs.to(gradient)
+        with torch.no_grad():
+            measured = (loss_at(space.clean + step) - loss_at(space.clean - step)).nan_to_num() / 2
+        predicted = space.over_rows(gradient * step, "sum")
+        return flat | ((measured - predicted).abs() > 0.5 * measured.square().mean().sqrt() + 1e-5)
 
     def step(self, space: Perturbed, values: Tensor, gradient: Tensor) -> Tensor:
+        """The next point, within the budget and the bounds."""
         if self.norm == "linf":
             return self._project(space, values.add(gradient.sign(), alpha=self.step_size))
         # Scaled first, since the squares of a faint gradient underflow.
-        gradient = gradient / space.per_row(gradient.flatten(1).abs().amax(1)).clamp(min=1e-38)
+        gradient = gradient / space.per_row(space.over_rows(gradient.abs(), "amax")).clamp(min=1e-38)
         return self._project(space, values + self.step_size * gradient / _lengths(space, gradient))
 
-    def _attack(self, predictor: Predictor, inputs: Inputs, target: Tensor) -> Tensor:
-        space = self.space(inputs)
-        return self._climb(
-            predictor, space, self._starts(space), functools.partial(self._untargeted, predictor, target)
-        )
+    def _attack(self, predictor: Predictor, batch: Batch) -> Tensor:
+        """The attacked values of the one input that moves."""
+        space = self.space(batch)
+        objective = functools.partial(self._untargeted, predictor, batch.target)
+        return self._climb(predictor, space, self._starts(space), objective)
 
-    def _untargeted(self, predictor: Predictor, target: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor, Tensor]:
+    def _untargeted(self, predictor: Predictor, target: Tensor, mixture: Mixture) -> Progress:
         target = predictor.task.targets(target, mixture)
         loss = predictor.task.attack_loss(mixture, target)
-        return loss, predictor.task.wrong(mixture, target), loss
+        return Progress(loss, predictor.task.wrong(mixture, target), merit=loss)
 
-    def _climb(self, predictor: Predictor, space: Perturbed, starts: list[Tensor], objective: Objective) -> Tensor:
+    def _climb(
+        self, predictor: Predictor, space: Perturbed, starts: list[Tensor], objective: Callable[[Mixture], Progress]
+    ) -> Tensor:
         """The best of the clean point and all points visited."""
         best = space.clean
-        best_wrong = torch.zeros(len(best), dtype=torch.bool, device=best.device)
-        best_merit = torch.full((len(best),), -torch.inf, device=best.device)
+        best_wrong = torch.zeros((), dtype=torch.bool, device=best.device)
+        best_merit = torch.full((), -torch.inf, device=best.device)
         walks = [(start, self.steps) for start in starts]
-        for values, steps in walks if starts[0] is space.clean else [(space.clean, 0), *walks]:
+        if starts[0] is not space.clean:
+            walks.insert(0, (space.clean, 0))
+        for values, steps in walks:
             for remaining in range(steps, -1, -1):
                 tracked = values.detach().requires_grad_(remaining > 0)
                 loss, wrong, merit = objective(predictor.mixture(space.inputs(tracked)))
@@ -137,15 +171,17 @@ class PGD:
                 better = (wrong > best_wrong) | ((wrong == best_wrong) & (merit > best_merit))
                 better &= ~merit.isnan()  # such a row is deferred, which is no success
                 best = torch.where(space.per_row(better), values, best)
-                best_wrong, best_merit = wrong.where(better, best_wrong), merit.where(better, best_merit)
+                best_wrong = wrong.where(better, best_wrong)
+                best_merit = merit.where(better, best_merit)
                 if remaining:
-                    values = self.step(space, values, _gradient(loss, tracked))
+                    values = self.step(space, values, input_gradient(loss, tracked))
         return best
 
     def _starts(self, space: Perturbed) -> list[Tensor]:
         """All rows share their random offsets, so that a row's result does not depend on its batch."""
         starts = [] if self.random_start else [space.clean]
-        generator, shape = torch.Generator().manual_seed(0), (1, *space.clean.shape[1:])
+        generator = torch.Generator().manual_seed(0)
+        shape = (1, *space.clean.shape[1:])
         while len(starts) < self.restarts:
             if self.norm == "linf":
                 offset = 2 * torch.rand(shape, generator=generator) - 1
@@ -163,22 +199,44 @@ class PGD:
             offset *= (self.epsilon / _lengths(space, offset)).clamp(max=1)
         return space.clip(offset.add_(space.clean))
 
+    def _check_settings(self) -> None:
+        for value in self.std if isinstance(self.std, list | tuple) else [self.std]:
+            check_positive("std", value)
+        if self.epsilon and not self.step_size:
+            raise HumbleError("step_size must be above 0.")
+        if self.bounds is None:
+            return
+        low, high = self.bounds
+        if not low < high:
+            raise HumbleError(f"bounds must be (low, high), not {self.bounds}.")
+        largest = max([self.epsilon, *self.sweep])
+        if self.norm == "linf" and largest > high - low:
+            raise HumbleError(
+                f"epsilon {largest:g} exceeds the inputs' range {self.bounds}. Did you mean {largest:g}/255?"
+            )
+
+
+def batch_for(predictor: Predictor, inputs: Inputs, target: Tensor) -> Batch:
+    """The batch on the predictor's device, with a target that may join a backward pass."""
+    batch = predictor.draws.network.architecture.batch(inputs, target).to(predictor.device)
+    return dataclasses.replace(batch, target=batch.target.clone())
+
 
 def budget(name: str, value: float | str) -> float:
+    """A number of at least 0, or text such as ``8/255``."""
     if isinstance(value, str):
         above, _, below = value.partition("/")
         try:
             value = float(above) / float(below or 1)
-        except (ValueError, ZeroDivisionError):
+        except ValueError, ZeroDivisionError:
             raise HumbleError(f"{name} must be a number or a fraction such as 8/255, not {value!r}.") from None
     return check_positive(name, value, zero=True)
 
 
-def _gradient(loss: Tensor, values: Tensor) -> Tensor:
-    if not loss.requires_grad:
-        return torch.zeros_like(values)
-    return torch.autograd.grad(loss.sum(), values, materialize_grads=True)[0].nan_to_num()
+def per_channel(values: Any) -> Any:
+    """One number, or one for each channel, as built-in values."""
+    return plain(values.flatten().tolist() if isinstance(values, Tensor) else values)
 
 
 def _lengths(space: Perturbed, values: Tensor) -> Tensor:
-    return space.per_row(values.flatten(1).norm(dim=1)).clamp(min=1e-12)
+    return space.per_row(space.over_rows(values.square(), "sum").sqrt()).clamp(min=1e-12)

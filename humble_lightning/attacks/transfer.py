@@ -1,4 +1,4 @@
-"""An attack made on another model and shown to this one."""
+"""An attack made on another model and shown to this one (Papernot et al., 2017)."""
 
 from pathlib import Path
 from typing import Any
@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from humble_lightning.attacks.pgd import PGD
+from humble_lightning.attacks.pgd import PGD, batch_for
+from humble_lightning.core.adapter import Adapter
+from humble_lightning.core.aims import Aims
+from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.digests import digest
 from humble_lightning.core.draws import NetworkDraws
 from humble_lightning.core.gradients import differentiating
-from humble_lightning.core.inputs import Inputs, named_tensors, to_device
 from humble_lightning.core.network import Network
-from humble_lightning.core.predictor import Predictor, make_task
+from humble_lightning.core.predictor import Predictor
+from humble_lightning.core.trees import Inputs, named_tensors
 from humble_lightning.deployment.predictor_file import build_module, load_predictor
 from humble_lightning.errors import HumbleError
 from humble_lightning.files import atomic, read_tensors
@@ -40,7 +43,8 @@ class TransferPGD(PGD):
         **kwargs: Any,
     ) -> None:
         super().__init__(epsilon, steps, **kwargs)
-        self.source, self.cache = source, cache
+        self.source = source
+        self.cache = cache
         self._victim: Predictor | None = None
 
     def prepare(self, predictor: Predictor) -> None:
@@ -51,20 +55,21 @@ class TransferPGD(PGD):
                 "The transfer source is one of the networks under attack, which makes this a direct attack. Train "
                 "the source separately, with another seed, or use PGD."
             )
-        self._digest, self._victim = digest(list(self._source.draws.all_weights())), predictor
+        self._digest = digest(list(self._source.draws.all_weights()))
+        self._victim = predictor
 
     def __call__(self, predictor: Predictor, inputs: Inputs, target: Tensor) -> Inputs:
         if self._victim is not predictor:
             self.prepare(predictor)
         if self.cache is None:
             return super().__call__(self._source, inputs, target)
-        with differentiating():
-            space = self.space(to_device(inputs, predictor.device))
         path = Path(self.cache) / f"{digest([self.settings(), named_tensors(inputs), target])}.pt"
         if not path.exists():
-            attacked = self.space(super().__call__(self._source, inputs, target)).clean
+            attacked = super().__call__(self._source, inputs, target)
             with atomic(path) as scratch:
-                torch.save({"attacked": attacked}, scratch)
+                torch.save({"attacked": self.space(batch_for(predictor, attacked, target)).clean}, scratch)
+        with differentiating():
+            space = self.space(batch_for(predictor, inputs, target))
         return space.inputs(read_tensors(path, "cached attack")["attacked"].to(space.clean))
 
     def settings(self) -> dict[str, Any]:
@@ -73,18 +78,24 @@ class TransferPGD(PGD):
     def _load(self, victim: Predictor) -> Predictor:
         if isinstance(self.source, Predictor):
             return self.source
-        own = victim.draws.network
-        module, adapter, paired = own.architecture.module, own.architecture.adapter, own.architecture.paired
+        network = victim.draws.network
+        own = network.architecture
+
+        def network_of(module: nn.Module) -> Network:
+            adapter = own.adapter if type(module) is type(own.module) else Adapter()
+            return Network.snapshot(Architecture(module, adapter, own.paired, own.traits))
+
         if isinstance(self.source, nn.Module):
-            network = Network.of(self.source, adapter if type(self.source) is type(module) else None, paired)
+            network = network_of(self.source)
         else:
             content = read_tensors(self.source, "transfer source")
             if "predictor" in content:
-                return load_predictor(self.source, None if content.get("blueprint") else module, adapter)
+                return load_predictor(self.source, None if content.get("blueprint") else own.module, own.adapter)
             if content.get("blueprint"):
-                own = Network.of(build_module(content["blueprint"]), paired=paired)
-            network = own.with_state(content.get("state_dict", content))
-        return Predictor(NetworkDraws(network), make_task(victim.task.output))
+                network = network_of(build_module(content["blueprint"]))
+            network = network.with_state(content.get("state_dict", content))
+        task = victim.task.aiming_at(Aims(), victim.task.output, None, None)
+        return Predictor(NetworkDraws(network), task)
 
 
 def _is_among(source: Network, victim: Predictor) -> bool:

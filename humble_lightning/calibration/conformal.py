@@ -1,33 +1,9 @@
 """Split conformal prediction: thresholds that cover a new exchangeable row with a stated probability."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
-
-from humble_lightning.errors import check_choice, check_fraction
-
-
-@dataclass(frozen=True)
-class Conformal:
-    """Asks for prediction sets or, in regression, sets the intervals' coverage.
-
-    Args:
-        coverage: The probability that the set or interval holds the truth.
-        method: ``lac`` gives the smallest sets (Sadinle et al., 2019). ``aps`` gives larger ones to hard inputs
-            (Romano et al., 2020); it is not randomised, so it covers more than asked.
-        per_class: Whether the coverage must hold within each class, not only on average.
-    """
-
-    coverage: float = 0.9
-    method: Literal["lac", "aps"] = "lac"
-    per_class: bool = False
-
-    def __post_init__(self) -> None:
-        check_fraction("coverage", self.coverage)
-        check_choice("method", self.method, ("lac", "aps"))
 
 
 def conformal_quantile(scores: Tensor, coverage: float) -> float:
@@ -41,7 +17,7 @@ def conformal_quantile(scores: Tensor, coverage: float) -> float:
 def nonconformity(log_probs: Tensor, method: str) -> Tensor:
     """How badly each class fits each row, rising with ``1 - p`` for LAC and with the mass down to the class for APS.
 
-    Both are kept in forms that do not round to 1 for a confident network.
+    Both are kept in forms that do not round to 1 for a confident network. Takes and returns ``(rows, classes)``.
     """
     if method == "lac":
         return -log_probs
@@ -51,4 +27,5 @@ def nonconformity(log_probs: Tensor, method: str) -> Tensor:
 
 
 def too_few_rows(coverage: float) -> str:
+    """The start of a note on a calibration set that is too small for ``coverage``."""
     return f"Coverage of {coverage:.0%} needs at least {math.ceil(coverage / (1 - coverage) - 1e-9)} calibration rows"

@@ -11,7 +11,7 @@ STARTS = 5
 
 
 def deferral_threshold(scores: Tensor, deferral: float) -> float:
-    """Defers the largest share of ``scores`` that ties allow without passing ``deferral``."""
+    """The threshold that defers the largest share of ``scores`` that ties allow without passing ``deferral``."""
     if deferral in (0, 1):
         return math.inf if deferral == 0 else -math.inf
     scores = scores.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
@@ -54,7 +54,8 @@ def risk_threshold(scores: Tensor, wrong: Tensor, grid: Tensor, max_risk: float,
     errors = torch.cat([answered.new_zeros(1), wrong[valid][order].cumsum(0)])[answered]
     p_values = binom.cdf(errors.numpy(), answered.numpy(), max_risk)
     starts = np.bincount(np.arange(STARTS) * len(grid) // STARTS, minlength=len(grid))
-    best, budget = -math.inf, 0.0
+    best = -math.inf
+    budget = 0.0
     for threshold, p_value, shares in zip(grid.tolist(), p_values, starts, strict=True):
         budget += shares * (1 - confidence) / STARTS
         if budget and p_value <= budget:

@@ -10,7 +10,15 @@ LIMITS = (0.01, 100.0)
 
 
 def fit_temperature(log_probs: Tensor, target: Tensor) -> tuple[float, str | None]:
-    """The temperature with the least NLL, or 1 and the reason why these rows cannot tell."""
+    """Finds the ``T`` that minimises the NLL of ``softmax(log_probs / T)``.
+
+    Args:
+        log_probs: ``(rows, classes)``.
+        target: ``(rows,)`` class indices.
+
+    Returns:
+        The temperature and ``None``; or 1 and the reason why these rows cannot tell.
+    """
     from scipy.optimize import minimize_scalar
 
     if len(target) < MIN_ROWS:
@@ -24,4 +32,5 @@ def fit_temperature(log_probs: Tensor, target: Tensor) -> tuple[float, str | Non
         return float(F.cross_entropy(log_probs / math.exp(log_temperature), target))
 
     best = minimize_scalar(nll, bounds=tuple(map(math.log, LIMITS)), method="bounded")
-    return (math.exp(best.x) if best.fun < nll(0.0) else 1.0), None
+    temperature = math.exp(best.x) if best.fun < nll(0.0) else 1.0
+    return temperature, None

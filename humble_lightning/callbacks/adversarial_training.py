@@ -1,17 +1,21 @@
 """Adversarial training (Madry et al., 2018), by default with one step from a random start (Wong et al., 2020)."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
 from humble_lightning.attacks.pgd import PGD, budget
 from humble_lightning.callbacks.method import Method
-from humble_lightning.core.gradients import differentiating
-from humble_lightning.core.inputs import named_tensors, row_count, take_rows
-from humble_lightning.core.network import Architecture
+from humble_lightning.core.architecture import Architecture
+from humble_lightning.core.batch import Batch
+from humble_lightning.core.gradients import Perturbed, differentiating, input_gradient
+from humble_lightning.core.trees import named_tensors, tensors_in
 from humble_lightning.errors import HumbleError, check_count, check_fraction
-from humble_lightning.trainer.callback import adapter_of, task_of
+from humble_lightning.trainer.witnessing import architecture_in_fit, declared
 
 
 class AdversarialTraining(Method):
@@ -45,32 +49,32 @@ class AdversarialTraining(Method):
         super().__init__()
         step_size = budget("epsilon", epsilon) * min(1.25, 2.5 / check_count("steps", steps))
         self.attack = PGD(epsilon, steps, step_size, bounds=bounds, mean=mean, std=std, key=key)
-        self.start, self.share = check_count("start", start, 0), check_fraction("share", share, ends=True)
+        self.start = check_count("start", start, 0)
+        self.share = check_fraction("share", share, ends=True)
+        self._architecture: Architecture | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_architecture": None}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._task = task_of(trainer)
-        self._architecture = Architecture(pl_module, adapter_of(trainer), self._task.paired)
+        self._architecture = None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        inputs, target = self._architecture.adapter.split(batch, pl_module)
-        rows = slice(round(self.share * row_count(inputs)))
-        if trainer.current_epoch < self.start or not rows.stop:
-            return
-        with differentiating(), self._architecture.evaluating(), trainer.precision_plugin.forward_context():
-            space = self.attack.space(take_rows(inputs, rows))
-            values = space.clip(space.clean + self.attack.epsilon * (2 * torch.rand_like(space.clean) - 1))
-            for _ in range(self.attack.steps):
-                outputs = self._architecture.call({}, space.inputs(values.requires_grad_()))
-                mixture = self._task.mix(outputs[None], {}, None)
-                loss = self._task.attack_loss(mixture, self._task.targets(take_rows(target, rows), mixture))
-                values = self.attack.step(
-                    space, values.detach(), torch.autograd.grad(loss.sum(), values)[0].nan_to_num()
-                )
-        tensor = named_tensors(inputs)[space.key]
-        if not any(tensor is part for part in named_tensors(batch).values()):
+        with trainer.precision_plugin.forward_context():
+            architecture = self._architecture or self._prepare(trainer, batch)
+            whole = architecture.split(batch)
+            count = round(self.share * len(whole))
+            if trainer.current_epoch < self.start or not count:
+                return
+            rows = whole.span(slice(count))
+            space, values = self._attacked(architecture, whole.take(rows))
+        tensor = named_tensors(whole.inputs)[space.key]
+        if not any(tensor is part for part in tensors_in(batch)):
             raise HumbleError("Adversarial training needs an adapter whose inputs are the batch's own tensors.")
+        chosen = torch.arange(len(space.batch), device=values.device) < count
+        values = values.where(space.per_row(chosen), space.clean)
         # Put back after the step, since a batch may be a view of the data set.
         self.undo.callback(tensor[rows].copy_, tensor[rows].clone())
         tensor[rows] = named_tensors(space.inputs(values))[space.key]
@@ -80,5 +84,44 @@ class AdversarialTraining(Method):
     ) -> None:
         self.undo.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_architecture": None}
+    def _prepare(self, trainer: Trainer, batch: Any) -> Architecture:
+        """Takes the network that is trained, where the project evaluates an average of it."""
+        evaluated, self._task = architecture_in_fit(trainer)
+        usual = dataclasses.replace(evaluated.adapter, forward=declared(trainer).forward)
+        trained = Architecture(evaluated.module, usual, evaluated.paired)
+        try:
+            self._check_gradient(trained, batch)
+            self._architecture = trained
+        except HumbleError:
+            self._check_gradient(evaluated, batch)
+            self._architecture = evaluated
+        return self._architecture
+
+    def _check_gradient(self, architecture: Architecture, batch: Any) -> None:
+        architecture.inspect(architecture.split(batch).inputs)
+        whole = architecture.split(batch)
+        with differentiating(), architecture.evaluating():
+            space = self.attack.space(whole.take(whole.span(slice(2))))
+            values = space.clean.clone().requires_grad_()
+            loss = self._loss(architecture, space, values).sum()
+            reached = loss.requires_grad and torch.autograd.grad(loss, values, allow_unused=True)[0] is not None
+        if not reached:
+            raise HumbleError(
+                f"Adversarial training needs the gradient of {space.key}, and {type(architecture.module).__name__} "
+                "passes none back to it. Look for detach(), inference_mode or a step that is not differentiable."
+            )
+
+    def _attacked(self, architecture: Architecture, batch: Batch) -> tuple[Perturbed, Tensor]:
+        with differentiating(), architecture.evaluating():
+            space = self.attack.space(batch)
+            values = space.clip(space.clean + self.attack.epsilon * (2 * torch.rand_like(space.clean) - 1))
+            for _ in range(self.attack.steps):
+                gradient = input_gradient(self._loss(architecture, space, values.requires_grad_()), values)
+                values = self.attack.step(space, values.detach(), gradient)
+        return space, values
+
+    def _loss(self, architecture: Architecture, space: Perturbed, values: Tensor) -> Tensor:
+        inputs = space.inputs(values)
+        outputs = architecture.differentiate(functools.partial(architecture.call, {}, inputs), inputs)
+        mixture = self._task.mix(outputs[None], {}, None)
+        return self._task.attack_loss(mixture, self._task.targets(self._task.filled(space.batch.target), mixture))

@@ -1,22 +1,24 @@
-"""From a Trainer's module, methods and data to a calibrated Predictor."""
+"""From a Trainer's network, methods and data to a calibrated Predictor."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from humble_lightning.callbacks.method import Context, Method, compose
-from humble_lightning.core.digests import row_fingerprints
+from humble_lightning.callbacks.method import Context, compose, methods_of
+from humble_lightning.core.aims import Aims
 from humble_lightning.core.network import Network
 from humble_lightning.core.predictor import Predictor, Score
-from humble_lightning.core.task import Task
 from humble_lightning.errors import HumbleError
-from humble_lightning.evaluation.calibrating import Gate, fit_mixture, inspect_predictor, observe_rows, promises
+from humble_lightning.evaluation.calibrating import calibrate, promises
 from humble_lightning.evaluation.leaks import NOTED_SHARE, FitRecord, shared_rows
+from humble_lightning.evaluation.reading import inspect_network, peek
+from humble_lightning.tasks import task_for
+from humble_lightning.trainer.names import check_same_classes, fitting_names
+from humble_lightning.trainer.packages import is_overridden
 from humble_lightning.trainer.sources import Sources
-from humble_lightning.trainer.spy import layers_run
+from humble_lightning.trainer.witnessing import rehearsed
+from humble_lightning.witness.finding import Finding
 
 NO_GUARANTEE = (
     "No guarantee is claimed: the calibration rows are validation rows, which may have chosen the checkpoint. Pass "
@@ -24,46 +26,75 @@ NO_GUARANTEE = (
 )
 
 
-@dataclass
-class Built:
-    predictor: Predictor
-    #: The fingerprints of the calibration rows.
-    rows: Tensor
+@dataclass(frozen=True)
+class Subject:
+    """What is to be measured: the finding, and the weights as the step saw them.
+
+    ``swapped`` says that the project's hooks had put other weights in place of the trained ones.
+    """
+
+    finding: Finding
+    network: Network
+    swapped: bool
 
 
 @torch.no_grad()
 def build_predictor(
+    subject: Subject,
     sources: Sources,
-    methods: Sequence[Method],
-    task: Task,
+    aims: Aims,
     score: str | Score | None,
-    gate: Gate,
+    names: Sequence[str] | None,
     record: FitRecord,
     trust_split: bool,
-) -> Built:
-    """Every rank does all of it, with the same seeds, and so gets the same Predictor."""
-    network = Network.of(sources.trainer.lightning_module, sources.adapter, task.paired)
-    batches = sources.calibration_batches()
-    if (first := next(batches, None)) is None:
-        raise HumbleError("The calibration data has no rows.")
-    layers_run(network.architecture, first[0])
-    context = Context(first[0], task, torch.Generator().manual_seed(0), sources, promises(task, gate))
-    info = {"input_format": getattr(sources.owner, "input_format", None)}
-    predictor = Predictor(compose(methods, network, context), task, score, info=info).to(network.reference.device)
-    inspect_predictor(predictor, first[0])
-    parts, fingerprints = [], []
-    # A loader that a method has read since cannot be gone on with.
-    for inputs, target in sources.calibration_batches() if context.tuned else itertools.chain([first], batches):
-        parts.append(observe_rows(predictor, inputs, target))
-        fingerprints.append(row_fingerprints(inputs))
-    rows, from_validation = torch.cat(fingerprints), sources.calibration[1] == "validation"
-    if from_validation and not trust_split:
+) -> Predictor:
+    """Makes the methods' draws and calibrates them. Every rank does all of it alike, and gets the same Predictor."""
+    network = subject.network
+    architecture = sources.architecture = network.architecture
+    check_same_classes(record.classes, [sources.calibration], "calibration")
+    first, transferred = peek(sources.transferred(sources.calibration), "calibration")
+    if sources.calibrates_on_validation and is_overridden("on_validation_model_eval", architecture.module):
+        check_validation_modes(rehearsed(sources.trainer, first), sources)
+    task = task_for(subject.finding.adapter, aims)
+    inputs = architecture.split(first).inputs
+    outputs = inspect_network(architecture, task, inputs, network.weights)
+    notes: list[str] = []
+    if names is None:
+        names, notes = fitting_names(sources.owner, sources.calibration, record.classes, task.name_count(outputs))
+    generator = torch.Generator().manual_seed(0)
+    context = Context(inputs, task, generator, sources, promises(task, aims), subject.swapped)
+    draws = compose(methods_of(sources.trainer), network, context)
+    if context.tuned:  # a loader that a method has read since cannot be gone on with
+        transferred = sources.transferred(sources.calibration)
+    info = {
+        "input_format": getattr(sources.owner, "input_format", None),
+        "adapter": subject.finding.summary(architecture.module),
+        "method_tuned": context.tuned,
+    }
+    uncalibrated = Predictor(draws, task, score, aims=aims, info=info).to(network.reference.device)
+    predictor = calibrate(uncalibrated, transferred, names=names)
+    predictor.info["calibration"]["notes"] += notes + _check_rows(predictor, sources, record, trust_split)
+    return predictor
+
+
+def check_validation_modes(finding: Finding | None, sources: Sources) -> None:
+    """Refuses validation rows as calibration rows if the project validates with layers in training mode."""
+    if finding is not None and finding.own_modes and sources.calibrates_on_validation:
+        raise HumbleError(
+            "The module validates with some layers in training mode, where they compute something else, such as scaled "
+            "targets. Its validation rows cannot calibrate what it does in a test. Pass rows in the form of the test "
+            "rows: UncertaintyMonitor(calibration=loader)."
+        )
+
+
+def _check_rows(predictor: Predictor, sources: Sources, record: FitRecord, trust_split: bool) -> list[str]:
+    rows = predictor.calibration_rows
+    if sources.calibrates_on_validation and not trust_split:
         record.check_same_validation(rows)
     notes = record.check(rows, "calibration", trust_split)
-    fit_mixture(predictor, parts, gate, context.tuned)
     outcome = predictor.info["calibration"]
-    if outcome["guaranteed"] and (from_validation or shared_rows(rows, record.validation) > NOTED_SHARE):
+    validated_on = sources.calibrates_on_validation or shared_rows(rows, record.validation) > NOTED_SHARE
+    if outcome["guaranteed"] and validated_on:
         outcome["guaranteed"] = False
         notes.append(NO_GUARANTEE)
-    outcome["notes"] += notes
-    return Built(predictor, rows)
+    return notes

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
@@ -14,13 +14,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from humble_lightning.callbacks.method import Context, Method, check_methods_present, compose, methods_of
 from humble_lightning.core.draws import Draws, unite
 from humble_lightning.core.network import Network
+from humble_lightning.core.plain import plain
 from humble_lightning.errors import HumbleError, check_choice, check_count
 from humble_lightning.files import existing, read_tensors
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.ranks import gather
 from humble_lightning.workers.placement import granted_devices, hosted, member_seeds
 from humble_lightning.workers.plan import plan_fit
-from humble_lightning.workers.pool import Crew, MemberError, worker_context
+from humble_lightning.workers.pool import MemberError, WorkerPool, worker_context
+from humble_lightning.workers.weights import SHARED, EvaluatedWeights, FrozenWeights
 from humble_lightning.workers.worker import START, Position, check_finite
 
 
@@ -52,45 +54,47 @@ class DeepEnsemble(Method):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        self.checkpoints = checkpoints
+        self.checkpoints = plain(checkpoints)
         self.members = check_count("members", members if checkpoints is None else len(checkpoints), 2)
-        self.reinit, self.callbacks = check_choice("reinit", reinit, ("auto", "last", "all")), callbacks or []
+        self.reinit = check_choice("reinit", reinit, ("auto", "last", "all"))
+        self.callbacks = list(callbacks or ())
         self.devices = granted_devices(devices or [])
         self.threads = threads if threads is None else check_count("threads", threads)
         self.seed = seed if seed is None else check_count("seed", seed, 0)
-        self._crew: Crew | None = None
+        self._pool: WorkerPool | None = None
         self.load_state(None)
 
     def draws(self, network: Network, context: Context) -> Draws:
         if self.checkpoints is None:
-            if not self.states or self._states_at != self._position:
-                reason = "was saved as training broke off. Resume it first" if self.states else "is missing"
-                raise HumbleError(
-                    f"The state of the ensemble's members {reason}. Fit with DeepEnsemble, pass the ckpt_path of such "
-                    "a fit, or name separate fits with DeepEnsemble(checkpoints=[...])."
-                )
-            members, states = [(network, context.inner)], list(self.states.values())
+            self._check_states()
+            members = [(network, context.inner)]
+            states: Iterable[dict[str, Any]] = self.states.values()
         else:
-            members, states = [], [read_tensors(path, "checkpoint") for path in self.checkpoints]
+            members = []
+            states = (read_tensors(path, "checkpoint") for path in self.checkpoints)
         for state in states:
             check_methods_present(state, context.inner)
             methods = [method.with_state_of(state) for method in context.inner]
-            members.append((network.with_state(state.get("state_dict", state)), methods))
+            # Built on the member before, so that weights that all have in common are kept once.
+            like = members[-1][0] if members and self.checkpoints else network
+            members.append((like.with_state(_evaluated_weights(state, network, context.swapped)), methods))
         _check_members([member for member, _ in members])
         return unite([compose(methods, member, context) for member, methods in members])
 
     def save_state(self, trainer: Trainer, weights_only: bool) -> dict[str, Any] | None:
         # After an exception the latest complete states stand; on resuming, those members catch up.
-        if self._crew and not trainer.interrupted:
-            self._keep(trainer, self._crew.ask("checkpoint"))
+        if self._pool and not trainer.interrupted:
+            self._collect_states(trainer)
         if not self.seeds:
             return None
-        kept = ("state_dict", "callbacks")
-        states = {k: {key: state[key] for key in kept} if weights_only else state for k, state in self.states.items()}
+        states = self.states
+        if weights_only:
+            kept = ("state_dict", "callbacks", SHARED)
+            states = {member: {key: state[key] for key in kept if key in state} for member, state in states.items()}
         return {"members": states, "seeds": self.seeds, "position": self._position, "members_at": self._states_at}
 
     def load_state(self, state: dict[str, Any] | None) -> None:
-        #: Each member's seed, and each worker's whole Lightning checkpoint.
+        #: Each member's seed, and each worker's Lightning checkpoint, without the weights that it shares with member 0.
         self.seeds: list[int] = state["seeds"] if state else []
         self.states: dict[int, dict[str, Any]] = state["members"] if state else {}
         self._position: Position = state["position"] if state else START
@@ -131,16 +135,17 @@ class DeepEnsemble(Method):
         threads = self.threads or max(1, torch.get_num_threads() // (len(devices) + 1))
         self.undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
-        self._crew = Crew()
+        self._pool = WorkerPool()
+        self._frozen = FrozenWeights(pl_module)
         self.undo.callback(self._dismiss)
         with ExitStack() as undo:
             internals.remove_compilation(undo, pl_module)
-            self._crew.start(payload, devices, self.seeds, self.states, threads)
+            self._pool.start(payload, devices, self.seeds, self.states, threads)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        assert self._crew is not None
-        self._crew.await_start()
+        assert self._pool is not None
+        self._pool.await_start()
         self._permit(trainer, self._position)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -153,47 +158,74 @@ class DeepEnsemble(Method):
             self._permit(trainer, (trainer.current_epoch, self._batches, 1))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert self._crew is not None
+        assert self._pool is not None
         self._permit(trainer, (trainer.current_epoch, math.inf, 0))
         try:
             check_finite(pl_module)
         except HumbleError as error:
             raise MemberError(f"Ensemble member 0 failed. {error}") from None
-        self._show(trainer, self._crew.ask("report"))
+        self._show(trainer, self._pool.ask("report"))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert self._crew is not None
-        self._show(trainer, self._crew.ask("finish"))
-        self._keep(trainer, self._crew.replies())
+        assert self._pool is not None
+        self._show(trainer, self._pool.ask("finish"))
+        self._collect_states(trainer)
         self.undo.close()
 
     def _permit(self, trainer: Trainer, position: Position) -> None:
-        if self._crew:
+        if self._pool:
             self._position = position
-            self._crew.tell("permit", (position, trainer.should_stop))
+            self._pool.tell("permit", (position, trainer.should_stop))
 
-    def _keep(self, trainer: Trainer, states: dict[int, dict[str, Any]]) -> None:
-        self.states, self._states_at = _from_all_ranks(trainer, states), self._position
+    def _collect_states(self, trainer: Trainer) -> None:
+        assert self._pool is not None
+        self.states = _from_all_ranks(trainer, self._pool.ask("checkpoint", self._frozen.unchanged()))
+        self._states_at = self._position
+
+    def _check_states(self) -> None:
+        if not self.states or self._states_at != self._position:
+            reason = "was saved as training broke off. Resume it first" if self.states else "is missing"
+            raise HumbleError(
+                f"The state of the ensemble's members {reason}. Fit with DeepEnsemble, pass the ckpt_path of such "
+                "a fit, or name separate fits with DeepEnsemble(checkpoints=[...])."
+            )
 
     def _show(self, trainer: Trainer, reports: dict[int, Any]) -> None:
         reports = _from_all_ranks(trainer, reports)
         for member, (logs, _) in reports.items():
             for metrics, step in logs:
+                named = {f"member_{member}/{name}": value for name, value in metrics.items() if name != "epoch"}
                 for logger in trainer.loggers:
-                    logger.log_metrics({f"member_{member}/{k}": v for k, v in metrics.items() if k != "epoch"}, step)
+                    logger.log_metrics(named, step)
         shown = trainer.progress_bar_metrics
         bars = [shown, *(bar for _, bar in reports.values())]
         means = {f"mean_{name}": statistics.fmean(bar[name] for bar in bars if name in bar) for name in bars[-1]}
         shown.update(means | {"members": str(self.members)})  # type: ignore[arg-type]
 
     def _dismiss(self) -> None:
-        if self._crew:
-            self._crew.stop()
-        self._crew = None
+        if self._pool:
+            self._pool.stop()
+            del self._frozen
+        self._pool = None
 
 
 def _from_all_ranks(trainer: Trainer, values: Mapping[int, Any]) -> dict[int, Any]:
     return dict(sorted(ChainMap(*gather(trainer, dict(values))).items()))
+
+
+def _evaluated_weights(checkpoint: dict[str, Any], network: Network, swapped: bool) -> dict[str, torch.Tensor]:
+    """A member's weights in the form in which the project evaluates member 0's."""
+    own = network.weights
+    shared = {name: own[name] for name in checkpoint.get(SHARED, ()) if name in own}
+    recorded = EvaluatedWeights().state_in(checkpoint) or {"merged": {}, "swapped": {}}
+    if swapped and not recorded["swapped"]:
+        raise HumbleError(
+            "The project's hooks swap other weights in for this evaluation, and the ensemble's members have no such "
+            "weights: a member's are taken when it validates. Fit with DeepEnsemble and swap them in for validation "
+            "too, or save checkpoints that hold them as the module's own."
+        )
+    evaluated = recorded["merged"] | (recorded["swapped"] if swapped else {})
+    return shared | checkpoint.get("state_dict", checkpoint) | {name: evaluated[name] for name in evaluated if name in own}
 
 
 def _check_members(networks: list[Network]) -> None:
@@ -204,7 +236,8 @@ def _check_members(networks: list[Network]) -> None:
     ]
     members = [[weights[name] for name in learnt] for weights in (network.weights for network in networks)]
     for number, weights in enumerate(members):
-        if not all(weight.isfinite().all() for weight in weights):
+        own = [weight for weight, first in zip(weights, members[0], strict=True) if not number or weight is not first]
+        if not all(weight.isfinite().all() for weight in own):
             raise HumbleError(f"Ensemble member {number} has weights that are not finite: its training diverged.")
         for other in range(number):
             if all(map(torch.equal, weights, members[other])):

@@ -1,6 +1,9 @@
-"""Follows a validation or test loop batch by batch, for one loader each."""
+"""Follows one loader through a validation or test loop, step by step."""
 
+import logging
 from array import array
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -8,96 +11,174 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from humble_lightning.core.digests import row_fingerprints
-from humble_lightning.core.inputs import Inputs, map_tensors, take_rows, to_device
+from humble_lightning.core.architecture import Architecture
+from humble_lightning.core.batch import Batch
 from humble_lightning.core.labels import target_tensor
 from humble_lightning.core.randomness import own_randomness
 from humble_lightning.core.task import Task
-from humble_lightning.evaluation.calibrating import inspect_outputs
+from humble_lightning.core.trees import Rows, map_tensors, to_device
+from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.evaluator import PENDING_LIMIT, Evaluator
+from humble_lightning.evaluation.reading import check_repeatable, inspect_network
 from humble_lightning.evaluation.results import Results
-from humble_lightning.evaluation.scorecards import Rows, Scorecard
-from humble_lightning.trainer.callback import adapter_of
+from humble_lightning.evaluation.scorecard import Scorecard
+from humble_lightning.tasks import task_for
+from humble_lightning.trainer import internals
 from humble_lightning.trainer.ranks import Shard
-from humble_lightning.trainer.spy import StepSpy
+from humble_lightning.trainer.witnessing import declared
+from humble_lightning.witness.finding import Finding, witness
+
+log = logging.getLogger(__name__)
 
 
-class Watcher:
-    def __init__(self, trainer: Trainer, loader: Any, task: Task, spy: StepSpy | None = None) -> None:
-        """``spy`` is an earlier epoch's, which need not check again."""
-        self.trainer, self.task, self.shard = trainer, task, Shard(trainer, loader)
-        self.spy = spy or StepSpy(trainer, trainer.lightning_module, adapter_of(trainer), task.paired)
-        # One growing block: a small tensor kept for each batch would pin the heap between the large ones.
-        self.fingerprints = array("q")
+class FitValidation:
+    """Measures the plain network's calibration in each validation of a fit, from the step's own pass where it can.
 
-    def before(self, batch: Any) -> None:
-        # Copied, because a step may change its batch in place.
-        self._batch = map_tensors(
-            Tensor.clone, self.spy.architecture.adapter.split(batch, self.trainer.lightning_module)
-        )
-        self.spy.before(self._batch[0])
+    The first step of each validation is watched anew, since a project may change to an average of its weights.
+    """
 
-    def after(self) -> None:
-        inputs, target = self._batch
-        self.spy.after(inputs)
-        if len(positions := self.shard.take(inputs)):
-            self.measure(inputs, target, positions)
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.finding: Finding | None = None
+        self._architecture: Architecture | None = None
+        self._unexplained = False
 
-    def measure(self, inputs: Inputs, target: Any, positions: Tensor) -> None:
-        raise NotImplementedError
-
-    def all_fingerprints(self) -> Tensor:
-        return torch.cat(self.shard.gather(self.trainer, torch.from_numpy(np.array(self.fingerprints, dtype=np.int64))))
-
-
-class FitWatcher(Watcher):
-    """The plain network's calibration, at next to no cost."""
-
-    def __init__(self, trainer: Trainer, loader: Any, task: Task, fingerprint: bool, spy: StepSpy | None) -> None:
-        super().__init__(trainer, loader, task, spy)
-        self.card, self.fingerprint = Scorecard.of(task, gated=False), fingerprint
+    def start(self, loader: Any, fingerprint: bool) -> None:
+        """Begins one validation. ``fingerprint`` asks for the fingerprints of its rows."""
+        self._shard = Shard(self.trainer, loader)
+        self._card = Scorecard(())
         self._pending: list[tuple[Tensor, Tensor]] = []
+        # One growing block: a small tensor kept for each batch would pin the heap between the large ones.
+        self._fingerprints = array("q") if fingerprint else None
+        self._watched = False
 
-    def measure(self, inputs: Inputs, target: Any, positions: Tensor) -> None:
-        outputs, rows = self.spy.outputs(inputs), slice(len(positions))
-        if self.fingerprint:
-            if not self.fingerprints:
-                with own_randomness(outputs.device):
-                    inspect_outputs(self.spy.architecture, self.task, take_rows(inputs, slice(16)))
-            self.fingerprints.extend(row_fingerprints(inputs)[rows].tolist())
-        self._pending.append((outputs[rows], target_tensor(target, outputs)[rows]))
-        if len(self._pending) * outputs.numel() > PENDING_LIMIT:
-            self._flush()
+    def around_step(self, batch: Any, step: Callable[[], Any]) -> Any:
+        """Runs the step, and measures its batch."""
+        if self._watched and self._unexplained:
+            return step()
+        # Copied, because a step may change its batch in place.
+        copy = map_tensors(Tensor.clone, batch)
+        with ExitStack() as hooks:
+            returned = self._capture(hooks)
+            result = step() if self._watched else self._watch(batch, step, copy)
+        if not self._unexplained:
+            self._measure(copy, returned)
+        return result
 
     def scalars(self) -> dict[str, float]:
+        """The figures of this validation, over all ranks."""
         self._flush()
-        card, *others = self.shard.gather(self.trainer, self.card)
+        card, *others = self._shard.gather(self.trainer, self._card)
         for other in others:
             card.merge(other)
         return {f"val_clean/{name}": estimate.value for name, estimate in card.estimates().items()}
 
+    def fingerprints(self) -> Tensor:
+        """Of this validation's rows, over all ranks."""
+        own = torch.from_numpy(np.array(self._fingerprints or (), dtype=np.int64))
+        return torch.cat(self._shard.gather(self.trainer, own))
+
+    def _watch(self, batch: Any, step: Callable[[], Any], copy: Any) -> Any:
+        self._watched = True
+        results: list[Any] = []
+        try:
+            _, finding = witness(self.trainer.lightning_module, declared(self.trainer), batch, lambda: results.append(step()))
+        except HumbleError as error:
+            if self.finding is None or not results:
+                raise
+            # Stopping now would lose the training so far. A test of these weights will stop.
+            if not self._unexplained:
+                log.warning("val_clean is not logged for as long as this holds: %s", error)
+            self._unexplained = True
+            return results[0]
+        self._unexplained = False
+        if self.finding is None or finding.adapter != self.finding.adapter:
+            self._inspect(finding, copy)
+        self.finding = finding
+        return results[0]
+
+    def _inspect(self, finding: Finding, batch: Any) -> None:
+        self._task: Task = task_for(finding.adapter)
+        architecture = self._architecture = Architecture(self.trainer.lightning_module, finding.adapter, self._task.paired)
+        inputs = architecture.split(batch).inputs
+        with own_randomness(self.trainer.strategy.root_device):
+            inspect_network(architecture, self._task, inputs, {})
+            if finding.adapter.check:
+                check_repeatable(architecture, inputs, {})
+
+    def _capture(self, hooks: ExitStack) -> list[Tensor]:
+        """What the layer that gives the prediction returns in the step."""
+        returned: list[Tensor] = []
+        layer = self.finding.last_layer if self._watched and self.finding else None
+        if layer is not None and not internals.is_compiled(self.trainer.lightning_module):
+            hooks.enter_context(layer.register_forward_hook(lambda _, args, outputs: returned.append(outputs.clone())))
+        return returned
+
+    @torch.no_grad()
+    def _measure(self, copy: Any, returned: list[Tensor]) -> None:
+        assert self._architecture is not None and self.finding is not None
+        batch = self._architecture.split(copy)
+        if len(returned) == 1 and returned[0].ndim == self._architecture.traits.rank:
+            outputs = returned[0]
+        else:
+            with self._architecture.evaluating(keep_modes=self.finding.own_modes):
+                outputs = self._architecture.call({}, batch.inputs)
+        target = target_tensor(batch.target, outputs)
+        rows = slice(len(self._shard.take(batch)))
+        if self._fingerprints is not None and batch.has_own_fingerprints:
+            labelled, _ = self._task.labelled(batch.take(rows))
+            self._fingerprints.extend(labelled.fingerprints().tolist())
+        self._pending.append((outputs[rows], target[rows]))
+        if len(self._pending) * outputs.numel() > PENDING_LIMIT:
+            self._flush()
+
     def _flush(self) -> None:
-        if self._pending:
-            outputs, target = to_device([torch.cat(parts) for parts in zip(*self._pending, strict=True)], "cpu")
-            mixture = self.task.mix(outputs[None], {}, None)
-            nothing, target = torch.zeros(len(outputs), dtype=torch.bool), self.task.targets(target, mixture)
-            self.card.update(self.task.predict(mixture, nothing.float(), nothing), target, nothing)
-            self._pending.clear()
+        if not self._pending:
+            return
+        joined = to_device([torch.cat(parts) for parts in zip(*self._pending, strict=True)], "cpu")
+        self._pending.clear()
+        (outputs, target), _ = self._task.labelled(Batch.of(*joined))
+        if len(outputs):
+            mixture, prediction = self._task.plain_prediction(outputs)
+            self._card.only = self._task.ungated
+            self._card.feed(self._task.measures(prediction, self._task.targets(target, mixture)))
 
 
-class TestWatcher(Watcher):
-    def __init__(self, trainer: Trainer, loader: Any, evaluator: Evaluator) -> None:
-        super().__init__(trainer, loader, evaluator.predictor.task)
-        self.evaluator = evaluator
+class Evaluation:
+    """Feeds the batches of a test, or of a validation outside a fit, to an ``Evaluator``."""
 
-    def measure(self, inputs: Inputs, target: Any, positions: Tensor) -> None:
-        self.spy.reusable = False
-        self.evaluator.predictor.inputs.observe(inputs)
-        inputs, target = take_rows((inputs, target), slice(len(positions)))
-        self.fingerprints.extend(self.evaluator.update(inputs, target, positions).tolist())
+    def __init__(self, trainer: Trainer, loader: Any) -> None:
+        self.trainer = trainer
+        self.finding: Finding | None = None
+        self.evaluator: Evaluator | None = None
+        self._shard = Shard(trainer, loader)
+
+    def around_step(self, batch: Any, step: Callable[[], Any], watch: Callable[..., tuple[Any, Finding]]) -> Any:
+        """Runs the step, under ``watch`` if it is the first, and keeps its batch for ``measure``."""
+        self._batch = map_tensors(Tensor.clone, batch)  # a step may change its batch in place
+        if self.finding is not None:
+            return step()
+        result, self.finding = watch(batch, step)
+        return result
+
+    def measure(self) -> None:
+        """Evaluates the latest batch, outside the step's autocast."""
+        assert self.evaluator is not None and self.finding is not None
+        architecture = self.evaluator.predictor.draws.network.architecture
+        batch = architecture.batch(*self.finding.adapter.split(self._batch, architecture.module))
+        positions = self._shard.take(batch)
+        if len(positions):
+            self.evaluator.update(batch if len(positions) == len(batch) else batch.take(slice(len(positions))), positions)
 
     def results(self, unfamiliar: Rows | None, **about: Any) -> Results:
-        tallies = self.shard.gather(self.trainer, self.evaluator.tally())
-        own = self.trainer.global_rank
-        others = [tally for rank, tally in enumerate(tallies) if rank != own] if len(tallies) > 1 else []
-        return self.evaluator.results(others, unfamiliar, **about)
+        """Over all ranks."""
+        assert self.evaluator is not None
+        tallies = self._shard.gather(self.trainer, self.evaluator.tally())
+        others = [tally for rank, tally in enumerate(tallies) if rank != self.trainer.global_rank]
+        return self.evaluator.results(others if len(tallies) > 1 else [], unfamiliar, **about)
+
+
+def numbered(scalars: dict[str, float], loader: int, loaders: int) -> dict[str, float]:
+    """With several loaders, keys end as Lightning's own do."""
+    suffix = f"/dataloader_idx_{loader}" if loaders > 1 else ""
+    return {key + suffix: value for key, value in scalars.items()}

@@ -9,49 +9,63 @@ from typing import Any, ClassVar, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from humble_lightning.core.draws import Draws, NetworkDraws
-from humble_lightning.core.inputs import Inputs, row_count, take_rows
+from humble_lightning.core.batch import Batch
+from humble_lightning.core.draws import Draws
 from humble_lightning.core.network import Network
+from humble_lightning.core.signatures import signature_of
 from humble_lightning.core.task import Task
+from humble_lightning.core.trees import Inputs
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.calibrating import tuning_rows
-from humble_lightning.methods.variational import DEFAULT_SAMPLES, variational_draws, variational_layers
+from humble_lightning.methods.own import own_draws
+from humble_lightning.methods.variational import variational_layers
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.callback import HumbleCallback
-from humble_lightning.trainer.sources import Batch, Sources
+from humble_lightning.trainer.sources import Sources
 
 
 @dataclass
 class Context:
-    """What a method may use in making draws."""
+    """What a method may use in making draws.
 
-    #: One batch of real inputs.
+    Attributes:
+        inputs: One batch of real inputs.
+        task: The kind of prediction.
+        generator: The only source of randomness.
+        sources: The training data, through ``training_batches(rows)`` and ``training_rows()``.
+        reserved: Whether most calibration rows are reserved for a guarantee.
+        swapped: Whether the project's hooks have put other weights in place of the trained ones.
+        inner: The methods that an ensemble applies to each of its members.
+    """
+
     inputs: Inputs
     task: Task
-    #: The only source of randomness.
     generator: torch.Generator
-    #: The training data, through ``training_batches(rows)`` and ``training_rows()``.
     sources: Sources
-    #: Whether most calibration rows are reserved for a guarantee.
     reserved: bool
-    #: The methods that an ensemble applies to each of its members.
-    inner: Sequence["Method"] = ()
+    swapped: bool = False
+    inner: Sequence[Method] = ()
+    # A list, so that the copies made for an ensemble's members share it.
     _tuned: list[bool] = field(default_factory=list)
 
     @property
     def tuned(self) -> bool:
+        """Whether a method has chosen a setting on calibration rows."""
         return bool(self._tuned)
 
     def tuning_batches(self, rows: int) -> Iterator[Batch]:
         """About ``rows`` calibration rows to choose a setting on, none of which will back a guarantee."""
         self._tuned.append(True)
         seen = 0
-        for inputs, target in self.sources.calibration_batches():
-            count = row_count(inputs)
-            marks = tuning_rows(seen + count)[seen:] if self.reserved else torch.ones(count, dtype=torch.bool)
-            if marks.any():
-                yield take_rows(inputs, marks), target[marks]
-            seen, rows = seen + count, rows - int(marks.sum())
+        for batch in self.sources.batches(self.sources.calibration):
+            batch, _ = self.task.labelled(batch)
+            count = len(batch)
+            if self.reserved:
+                batch = batch.take(tuning_rows(seen + count)[seen:])
+            if len(batch):
+                yield batch
+            seen += count
+            rows -= len(batch)
             if rows <= 0:
                 return
 
@@ -63,14 +77,19 @@ class Method(HumbleCallback):
     role: ClassVar[Literal["sampler", "ensemble", "training"]] = "sampler"
 
     def draws(self, network: Network, context: Context) -> Draws:
+        """The fixed, finite set of variants of ``network`` that the method finds plausible."""
         raise NotImplementedError
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments that are kept as attributes."""
+        return {name: getattr(self, name) for name in signature_of(type(self)).names if hasattr(self, name)}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         rivals = [type(method).__name__ for method in methods_of(trainer) if method.role == self.role]
         if self.role == "sampler" and self._competes_with(pl_module):
             rivals.append(f"the draws of {type(pl_module).__name__} itself")
-        if len(rivals) > 1:
+        if len(rivals) > 1 and self.role != "training":
             raise HumbleError(
                 f"{' and '.join(rivals)} cannot be combined: each is a whole account of the same uncertainty. Keep "
                 "one. DeepEnsemble combines with any of the others."
@@ -85,7 +104,7 @@ class Method(HumbleCallback):
         check_methods_present(checkpoint, methods_of(trainer))
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
 
-    def with_state_of(self, checkpoint: dict[str, Any]) -> "Method":
+    def with_state_of(self, checkpoint: dict[str, Any]) -> Method:
         """This method as it stood in another fit."""
         other = copy.copy(self)
         other.load_state(self.state_in(checkpoint))
@@ -96,10 +115,12 @@ class Method(HumbleCallback):
 
 
 def methods_of(trainer: Trainer) -> list[Method]:
+    """The methods among a Trainer's callbacks."""
     return internals.callbacks(trainer, Method)
 
 
 def check_methods_present(checkpoint: dict[str, Any], methods: Sequence[Method]) -> None:
+    """Refuses a checkpoint that holds the draws of a method that is not among ``methods``."""
     present = {method.state_key for method in methods}
     for key, state in checkpoint.get("callbacks", {}).items():
         if key not in present and isinstance(state, dict) and state.get("makes_draws"):
@@ -117,9 +138,4 @@ def compose(methods: Sequence[Method], network: Network, context: Context) -> Dr
             if method.role == role:
                 inner = [other for other in methods if other is not method]
                 return method.draws(network, dataclasses.replace(context, inner=inner))
-    module: Any = network.architecture.module
-    if hasattr(module, "own_draws"):
-        return module.own_draws(network, context.generator)
-    if variational_layers(module):
-        return variational_draws(network, DEFAULT_SAMPLES, context.generator)
-    return NetworkDraws(network)
+    return own_draws(network, context.generator)

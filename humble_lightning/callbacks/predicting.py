@@ -1,6 +1,7 @@
 """Makes ``trainer.predict`` answer with a Predictor: one row for each input."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,19 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from humble_lightning.core.adapter import Adapter, as_adapter
-from humble_lightning.core.inputs import map_tensors, row_count
+from humble_lightning.core.batch import Batch
+from humble_lightning.core.isolation import patch
 from humble_lightning.core.predictor import Predictor
+from humble_lightning.core.trees import Inputs, fields_of, map_tensors
 from humble_lightning.deployment.predictor_file import load_predictor
 from humble_lightning.deployment.table import Table
 from humble_lightning.errors import HumbleError
 from humble_lightning.trainer import internals
-from humble_lightning.trainer.callback import Declarations
 from humble_lightning.trainer.loaders import base_dataset, each_loader
+from humble_lightning.trainer.packages import either
 from humble_lightning.trainer.ranks import Shard
+from humble_lightning.trainer.sources import Sources
+from humble_lightning.trainer.witnessing import Declarations
 
 NAME_KEYS = ("name", "path", "file", "filename", "file_name", "id")
 
@@ -26,6 +31,7 @@ class Predicting(Declarations):
     """Replaces the module's ``predict_step`` for the length of a prediction."""
 
     def predictor_for(self, trainer: Trainer, module: LightningModule) -> Predictor:
+        """What answers. It is asked for at the first batch, when the module's own hooks have run."""
         raise NotImplementedError
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -36,20 +42,32 @@ class Predicting(Declarations):
             internals.allow_gradients(self.undo, trainer)
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        predictor, loaders = self.predictor_for(trainer, pl_module), each_loader(trainer.predict_dataloaders)
-        self.shards = shards = [Shard(trainer, loader) for loader in loaders]
+        self.shards = [Shard(trainer, loader) for loader in each_loader(trainer.predict_dataloaders)]
+        self._answering = False
+
+    def on_predict_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._answering:
+            return
+        self._answering = True
+        predictor = self.predictor_for(trainer, pl_module)
+        loaders = each_loader(trainer.predict_dataloaders)
 
         def predict_step(batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Table:
-            inputs, _ = self.adapter.split(batch, pl_module)
-            positions = shards[dataloader_idx].take(inputs)
-            names = _names(batch, row_count(inputs), loaders[dataloader_idx], batch_idx)
-            columns = {"index": positions} | ({} if names is None else {"name": names})
-            answers = predictor.task.columns(predictor(inputs))
+            inputs = unlabelled_inputs(predictor, batch)
+            prediction = predictor(inputs)
+            rows = len(prediction.score)
+            positions = self.shards[dataloader_idx].take(predictor.draws.network.architecture.batch(inputs, size=rows))
+            columns: dict[str, Any] = {"index": positions}
+            if (names := _names(batch, rows, loaders[dataloader_idx], batch_idx)) is not None:
+                columns["name"] = names
+            answers = predictor.task.columns(prediction)
             if isinstance(batch, Mapping) and "problem" in batch:
                 answers = _without_answers(answers, batch["problem"])
             return Table({name: values[: len(positions)] for name, values in (columns | answers).items()})
 
-        internals.patch(self.undo, pl_module, "predict_step", predict_step)
+        patch(self.undo, pl_module, "predict_step", predict_step)
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for shard, kept in zip(self.shards, internals.kept_predictions(trainer), strict=False):
@@ -65,14 +83,38 @@ class SavedPredictor(Predicting):
     """
 
     def __init__(self, path: str | Path, adapter: Adapter | None = None) -> None:
-        super().__init__(as_adapter(adapter), None)
+        super().__init__(as_adapter(adapter))
         self.path = path
 
     def predictor_for(self, trainer: Trainer, module: LightningModule) -> Predictor:
         return load_predictor(self.path, module.cpu(), self.adapter).to(trainer.strategy.root_device)
 
 
+def unlabelled_inputs(predictor: Predictor, batch: Any) -> Inputs:
+    """A batch without labels may hold its inputs elsewhere than those with labels did: then, where they usually are."""
+    architecture = predictor.draws.network.architecture
+    try:
+        return architecture.adapter.inputs_of(batch, architecture.module)
+    except HumbleError:
+        return dataclasses.replace(architecture.adapter, inputs=None).inputs_of(batch, architecture.module)
+
+
+def unfamiliar_batches(trainer: Trainer, predictor: Predictor, data: Any) -> Iterator[Batch]:
+    """The inputs of a loader, of a datamodule's test data, or of a path as for ``humble predict``."""
+    if isinstance(data, str | Path):
+        from humble_lightning.data.unlabelled import unlabelled  # its readers are slow to import
+
+        data = unlabelled(data, predictor.info["input_format"], strict=True)
+    elif isinstance(data, either("LightningDataModule")):
+        data.prepare_data()
+        data.setup("test")
+        data = data.test_dataloader()
+    for batch in Sources(trainer).transferred(data):
+        yield predictor.draws.network.architecture.batch(unlabelled_inputs(predictor, batch))
+
+
 def joined(tables: list[Table]) -> Table:
+    """One table of all their rows."""
     whole = Table()
     for table in tables:
         whole.extend(table)
@@ -80,25 +122,18 @@ def joined(tables: list[Table]) -> Table:
 
 
 def _names(batch: Any, rows: int, loader: Any, batch_idx: int) -> list[str] | None:
-    if isinstance(batch, Mapping):
-        parts = [batch[key] for key in NAME_KEYS if key in batch]
-        if parts and isinstance(parts[0], torch.Tensor) and parts[0].ndim == 1:
-            return [str(name) for name in parts[0].tolist()]
-    else:
-        parts = list(batch) if isinstance(batch, tuple | list) else []
-    for part in parts:
+    fields = fields_of(batch)
+    parts = [fields[key] for key in NAME_KEYS if key in fields]
+    if parts and isinstance(parts[0], torch.Tensor) and parts[0].shape == (rows,):
+        return [str(name) for name in parts[0].tolist()]
+    for part in fields.values() if isinstance(batch, tuple | list) else parts:
         if _is_list(part) and len(part) == rows and isinstance(part[0], str):
             return list(map(str, part))
     dataset, indices = base_dataset(loader, internals.dataset_indices(loader, batch_idx) or ())
     samples = getattr(dataset, "samples", None)  # as in torchvision's folders
-    if (
-        indices
-        and isinstance(samples, list)
-        and isinstance(samples[0], tuple)
-        and isinstance(samples[0][0], str | Path)
-    ):
-        return [str(samples[index][0]) for index in indices]
-    return None
+    if not (indices and isinstance(samples, list) and isinstance(samples[0], tuple)):
+        return None
+    return [str(samples[index][0]) for index in indices] if isinstance(samples[0][0], str | Path) else None
 
 
 def _is_list(part: Any) -> bool:
@@ -108,7 +143,11 @@ def _is_list(part: Any) -> bool:
 def _without_answers(answers: dict[str, Any], problems: Sequence[str]) -> dict[str, Any]:
     """A row that could not be read is deferred, and says why in place of an answer."""
     unread = torch.from_numpy(np.asarray(problems, dtype=object).astype(bool))
-    answers = map_tensors(lambda t: t.cpu().masked_fill(unread, torch.nan if t.is_floating_point() else True), answers)
+
+    def blanked(values: torch.Tensor) -> torch.Tensor:
+        return values.cpu().masked_fill(unread, torch.nan if values.is_floating_point() else True)
+
+    answers = map_tensors(blanked, answers)
     for name, values in answers.items():
         if isinstance(values, list):
             answers[name] = ["" if problem else value for value, problem in zip(values, problems, strict=True)]

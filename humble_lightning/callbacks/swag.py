@@ -1,22 +1,25 @@
 """SWAG (Maddox et al., 2019): when to take snapshots, and the learning rate that spreads them."""
 
+import functools
 import math
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from humble_lightning.callbacks.method import Context, Method
-from humble_lightning.core.draws import Draws, NetworkDraws, fastest_layout
-from humble_lightning.core.network import Network, plain_name
+from humble_lightning.core.architecture import Architecture, plain_name
+from humble_lightning.core.draws import Draws
+from humble_lightning.core.network import Network
 from humble_lightning.errors import HumbleError, check_count, check_fraction, check_positive
 from humble_lightning.files import unused
-from humble_lightning.methods.swag import SWAGMoments, batch_norm_statistics, learning_batch_norms
+from humble_lightning.methods.swag import SWAGMoments, learning_batch_norms, swag_draws
 from humble_lightning.trainer import internals
+from humble_lightning.trainer.packages import either
 
 DEFAULT_START = 0.75
 SNAPSHOTS = 20
@@ -53,31 +56,33 @@ class SWAG(Method):
         refresh_rows: int = 2000,
     ) -> None:
         super().__init__()
-        self.samples, self.rank = check_count("samples", samples, 2), check_count("rank", rank, 0)
+        self.samples = check_count("samples", samples, 2)
+        self.rank = check_count("rank", rank, 0)
         if start is not None:
-            start = check_count("start", start, 0) if isinstance(start, int) else check_fraction("start", start)
-        self.start, self.lr = start, lr if lr in ("auto", "keep") else check_positive("lr", lr)
+            start = check_count("start", start, 0) if isinstance(start, Integral) else check_fraction("start", start)
+        self.start = start
+        self.lr = lr if lr in ("auto", "keep") else check_positive("lr", lr)
         self.every = every if every is None else check_count("every", every)
-        self.scale, self.refresh_rows = check_positive("scale", scale), check_count("refresh_rows", refresh_rows, 2)
+        self.scale = check_positive("scale", scale)
+        self.refresh_rows = check_count("refresh_rows", refresh_rows, 2)
         self._last_checkpoint: Path | None = None
         self.load_state(None)
 
     def draws(self, network: Network, context: Context) -> Draws:
         if self.moments.count < 2:
             raise HumbleError(self._too_few(context.sources.trainer))
-        batches = []
-        if self._norms:
-            laid_out = fastest_layout(network, context.inputs)
-            batches = [laid_out(inputs) for inputs, _ in context.sources.training_batches(self.refresh_rows)]
-
-        def sample() -> dict[str, Tensor]:
-            weights = self.moments.sample(context.generator, self.scale)
-            return weights | batch_norm_statistics(network, weights, self._norms, batches)
-
-        return NetworkDraws.from_weights(network, self.samples, (sample() for _ in range(self.samples)))
+        samples = (self.moments.sample(context.generator, self.scale) for _ in range(self.samples))
+        training = functools.partial(context.sources.training_batches, self.refresh_rows)
+        return swag_draws(network, context.inputs, samples, self.samples, self._trained, self._norms, training)
 
     def save_state(self, trainer: Trainer, weights_only: bool) -> dict[str, Any]:
-        return {"moments": self.moments.state_dict(), "phase": self._phase, "peaks": self._peaks, "norms": self._norms}
+        return {
+            "moments": self.moments.state_dict(),
+            "phase": self._phase,
+            "peaks": self._peaks,
+            "norms": self._norms,
+            "trained": sorted(self._trained),
+        }
 
     def load_state(self, state: dict[str, Any] | None) -> None:
         self.moments = SWAGMoments(self.rank)
@@ -86,6 +91,7 @@ class SWAG(Method):
         self._phase: dict[str, Any] | None = state and state["phase"]
         self._peaks: list[float] = state["peaks"] if state else []
         self._norms: list[str] = state["norms"] if state else []
+        self._trained: set[str] = set(state.get("trained", self.moments.shapes) if state else ())
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -94,14 +100,15 @@ class SWAG(Method):
         if not trainer.global_step:
             self.load_state(None)
         endless = (trainer.max_epochs or -1) < 0 and trainer.max_steps < 0
-        if self.start is None and internals.callbacks(trainer, EarlyStopping | Timer):
+        if self.start is None and internals.callbacks(trainer, either("callbacks.EarlyStopping", "callbacks.Timer")):
             raise HumbleError("Training may stop early, so SWAG cannot find its last quarter. Set SWAG(start=epoch).")
         if endless and not isinstance(self.start, int):
             raise HumbleError("Training has no known end, so SWAG cannot find its last part. Set SWAG(start=epoch).")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        total, first = trainer.estimated_stepping_batches, self._first_step(trainer)
+        total = trainer.estimated_stepping_batches
+        first = self._first_step(trainer)
         trial = trainer.fast_dev_run  # type: ignore[attr-defined]
         if 0 < total < first + 2 * self._interval(trainer) and self._phase is None and not trial:
             raise HumbleError(
@@ -120,6 +127,8 @@ class SWAG(Method):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._hold(trainer)
+        if self._phase is not None and trainer.global_step + len(trainer.optimizers) >= self._phase["next"]:
+            self._trained |= {plain_name(name) for name, weight in pl_module.named_parameters() if weight.grad is not None}
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -128,7 +137,7 @@ class SWAG(Method):
         if self._phase is None or trainer.global_step < self._phase["next"]:
             return
         self._phase = self._phase | {"next": trainer.global_step + self._phase["every"]}
-        self.moments.add({plain_name(name): w for name, w in pl_module.named_parameters() if w.requires_grad})
+        self.moments.add(_varying_weights(pl_module))
         self._norms = [plain_name(name) for name in learning_batch_norms(pl_module)]
         progress = {"swag/snapshots": float(self.moments.count), "swag/lr": float(_groups(trainer)[0]["lr"])}
         for logger in trainer.loggers:
@@ -136,8 +145,9 @@ class SWAG(Method):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The best checkpoint may come from before the start, and be the only one kept."""
-        saver = trainer.checkpoint_callback
-        if isinstance(saver, ModelCheckpoint) and saver.monitor and saver.dirpath and "://" not in str(saver.dirpath):
+        saver: Any = trainer.checkpoint_callback
+        keeps_best = isinstance(saver, either("callbacks.ModelCheckpoint")) and saver.monitor
+        if keeps_best and saver.dirpath and "://" not in str(saver.dirpath):
             self._last_checkpoint = trainer.strategy.broadcast(unused(Path(saver.dirpath) / LAST_CHECKPOINT))
             trainer.save_checkpoint(str(self._last_checkpoint), weights_only=False)
 
@@ -156,7 +166,8 @@ class SWAG(Method):
     def _interval(self, trainer: Trainer) -> int:
         if self.every:
             return self.every
-        epoch, total = _epoch_steps(trainer), trainer.estimated_stepping_batches
+        epoch = _epoch_steps(trainer)
+        total = trainer.estimated_stepping_batches
         if isinstance(self.start, int) or total < 0:
             if epoch is None:
                 raise HumbleError("The training loader has no length, so SWAG needs every=, in optimiser steps.")
@@ -189,6 +200,15 @@ class SWAG(Method):
         last = self._last_checkpoint or Path(trainer.ckpt_path).with_name(LAST_CHECKPOINT)
         advice = f"Use the last one: ckpt_path='{last}'" if last.exists() else "Use the last one of a fit with SWAG"
         return f"{found} The checkpoint {trainer.ckpt_path} is from before SWAG began. {advice}."
+
+
+def _varying_weights(module: LightningModule) -> dict[str, Tensor]:
+    """The trainable parameters, and those that ``eval()`` folds them into."""
+    architecture = Architecture(module)
+    live = architecture.live_weights()
+    weights = architecture.evaluation_weights()
+    parameters = {name: weight for name, weight in weights.items() if isinstance(weight, nn.Parameter)}
+    return {name: weight for name, weight in parameters.items() if weight.requires_grad or weight is not live[name]}
 
 
 def _groups(trainer: Trainer) -> list[dict[str, Any]]:

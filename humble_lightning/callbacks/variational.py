@@ -1,26 +1,34 @@
-"""Variational inference in a user's own network."""
+"""Variational inference (Blundell et al., 2015) in a user's own network."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor
 
 from humble_lightning.callbacks.method import Context, Method
+from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.draws import Draws
+from humble_lightning.core.isolation import patch
 from humble_lightning.core.network import Network
+from humble_lightning.core.plain import plain
+from humble_lightning.core.randomness import own_randomness
+from humble_lightning.core.trees import Inputs
+from humble_lightning.core.twins import layer_of, used_parameters
 from humble_lightning.errors import HumbleError, check_count, check_positive
 from humble_lightning.methods.variational import (
     DEFAULT_SAMPLES,
     INITIAL_STD,
-    kl_divergence,
+    make_deterministic,
     make_variational,
     variational_draws,
+    variational_layers,
 )
-from humble_lightning.trainer import internals
-from humble_lightning.trainer.loaders import row_total
+from humble_lightning.trainer.elbo import training_rows, with_kl
+from humble_lightning.trainer.witnessing import probe_in_fit
 
 
 class Variational(Method):
@@ -51,13 +59,25 @@ class Variational(Method):
         add_kl: bool = True,
     ) -> None:
         super().__init__()
-        self.layers, self.samples, self.add_kl = layers, check_count("samples", samples, 2), add_kl
-        self.prior_std = prior_std if prior_std is None else check_positive("prior_std", prior_std)
+        self.layers = plain(layers)
+        self.samples = check_count("samples", samples, 2)
+        self.prior_std = None if prior_std is None else check_positive("prior_std", prior_std)
         self.initial_std = check_positive("initial_std", initial_std)
         self.kl_weight = check_positive("kl_weight", kl_weight)
-        self.rows = rows if rows is None else check_count("rows", rows)
+        self.rows = None if rows is None else check_count("rows", rows)
+        self.add_kl = add_kl
+        self._converted: list[str] = []
+        self._checked = False
 
     def draws(self, network: Network, context: Context) -> Draws:
+        _check_used(network.architecture, context.inputs)
+        spreads = [weight for name, weight in network.weights.items() if name.endswith("_log_std")]
+        untrained = all(torch.equal(each, torch.full_like(each, math.log(self.initial_std))) for each in spreads)
+        if self._converted and untrained and context.sources.trainer.state.fn != "fit":
+            raise HumbleError(
+                "The variational layers have not been trained, so their spread says nothing. Fit with Variational() "
+                "first, or pass such a fit's ckpt_path. Laplace and MCDropout need no training."
+            )
         return variational_draws(network, self.samples, context.generator)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -67,20 +87,37 @@ class Variational(Method):
                 "Under manual optimisation the KL term cannot be added for you. Add `kl_divergence(self) / "
                 "training_rows` to the loss before manual_backward, and set Variational(add_kl=False)."
             )
+        before = variational_layers(pl_module)
         converted, skipped = make_variational(pl_module, self.layers, self.prior_std, self.initial_std)
+        self._converted = [name for name in converted if name not in before]
+        self._checked = False
         if stage == "fit":
             reasons = "".join(f" Skipped {name}: {reason}." for name, reason in skipped.items())
             rank_zero_info(f"Variational layers: {', '.join(converted)}.{reasons}")
 
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+        self._converted = []  # they hold what was learnt now
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Layers that have learnt nothing as variational ones are given back as they were."""
+        super().on_exception(trainer, pl_module, exception)
+        layers = variational_layers(pl_module)
+        for name in self._converted:
+            make_deterministic(layers[name])
+        self._converted = []
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        optimised = {id(w) for optimizer in trainer.optimizers for g in optimizer.param_groups for w in g["params"]}
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        optimised = {id(weight) for group in groups for weight in group["params"]}
         for name, weight in pl_module.named_parameters():
             if name.endswith("_log_std") and id(weight) not in optimised:
                 raise HumbleError(f"The optimiser lacks {name}. Build it from parameters() in configure_optimizers.")
         if not self.add_kl:
             return
-        step, rows = pl_module.training_step, self.rows or training_rows(trainer)
+        step = pl_module.training_step
+        rows = self.rows or training_rows(trainer)
 
         @functools.wraps(step)
         def step_with_kl(*args: Any, **kwargs: Any) -> Any:
@@ -89,21 +126,24 @@ class Variational(Method):
                 return {**result, "loss": with_kl(pl_module, result["loss"], self.kl_weight, rows)}
             return result if result is None else with_kl(pl_module, result, self.kl_weight, rows)
 
-        internals.patch(self.undo, pl_module, "training_step", step_with_kl)
+        patch(self.undo, pl_module, "training_step", step_with_kl)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if not self._checked and (probe := probe_in_fit(trainer, batch)) is not None:
+            with own_randomness(pl_module.device):
+                _check_used(probe.architecture, probe.inputs)
+        self._checked = True
+        self._converted = []
 
     def _competes_with(self, module: LightningModule) -> bool:
         return hasattr(module, "own_draws")
 
 
-def with_kl(module: LightningModule, loss: Tensor, weight: float, rows: int) -> Tensor:
-    """The negative evidence lower bound for each row. Its two parts are logged apart."""
-    kl = kl_divergence(module) / rows
-    module.log_dict({"variational/data_loss": loss.detach(), "variational/kl_per_row": kl.detach()}, batch_size=1)
-    return loss + weight * kl
-
-
-def training_rows(trainer: Trainer) -> int:
-    rows = row_total(internals.fit_loaders(trainer, "train"))
-    if rows is None:
-        raise HumbleError("The KL term is divided by the number of training rows, which the loader hides. Set rows=.")
-    return rows
+def _check_used(architecture: Architecture, inputs: Inputs) -> None:
+    used = used_parameters(architecture, architecture.batch(inputs).sample(2))
+    if not variational_layers(architecture.module).keys() & set(map(layer_of, used)):
+        raise HumbleError(
+            "The network that the step evaluates runs no variational layer, so all draws would be the same. If it is "
+            "an average of the trained weights, evaluate those instead, or use SWAG, Laplace or MCDropout."
+        )

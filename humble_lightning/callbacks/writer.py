@@ -48,4 +48,5 @@ class PredictionWriter(HumbleCallback):
             tables = shard.gather(trainer, self._tables.pop(number, Table()))
             if trainer.is_global_zero:
                 self.paths.append(writable(self.path))
-                (tables[0] if len(tables) == 1 else joined(tables)).write_csv(self.paths[-1])
+                whole = tables[0] if len(tables) == 1 else joined(tables)
+                whole.write_csv(self.paths[-1])

@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from humble_lightning.core.inputs import Inputs, channels_last, first_tensor, map_tensors, row_count, take_rows
-from humble_lightning.core.network import Architecture, Network, Tensors
+from humble_lightning.core.architecture import CALL_ERRORS, Architecture
+from humble_lightning.core.network import Network, Tensors
 from humble_lightning.core.savable import Savable
+from humble_lightning.core.tensors import channels_last, nearly_equal
+from humble_lightning.core.trees import Inputs, map_tensors, take_rows, tensors_in
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ class Draws(nn.Module, Savable):
     own_names: tuple[str, ...] = ()
 
     def own(self, outputs: Tensor) -> dict[str, Tensor]:
-        """What only this method can read from its outputs, each of shape ``(draws, rows)``."""
+        """What only this method can read from its outputs, by name, each of shape ``(draws, rows)``."""
         return {}
 
     def prepare(self, inputs: Inputs) -> None:
@@ -48,9 +50,27 @@ class Draws(nn.Module, Savable):
         return sum(part.footprint for part in self.children() if isinstance(part, Draws))
 
     def all_weights(self) -> Iterator[Tensor]:
+        """Every weight of every draw. Those that draws share may come more than once."""
         for part in self.children():
             if isinstance(part, Draws):
                 yield from part.all_weights()
+
+    def stop_sharing(self) -> None:
+        """Takes a copy of the frozen weights that are shared with the user's module, which may then change."""
+        networks = [part for part in self.modules() if isinstance(part, Network)]
+        shared = {id(tensor) for network in networks for tensor in network.shares_weights()}
+        self._apply(lambda tensor: tensor.clone() if id(tensor) in shared else tensor)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A tensor that members share is moved once, and stays shared."""
+        moved: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def once(tensor: Tensor) -> Tensor:
+            if id(tensor) not in moved:
+                moved[id(tensor)] = (tensor, fn(tensor))  # the original is kept, so that its id stays its own
+            return moved[id(tensor)][1]
+
+        return super()._apply(once, recurse)
 
 
 class Noise(nn.Module, Savable):
@@ -67,7 +87,7 @@ class NetworkDraws(Draws):
     Args:
         network: The weights that all draws share.
         count: The number of draws.
-        overrides: Tensors by name, with one leading entry for each draw.
+        overrides: Tensors by name, each of shape ``(draws, *weight.shape)``.
         noise: A disturbance of the activations.
         plan: What ``prepare`` found out.
     """
@@ -83,38 +103,48 @@ class NetworkDraws(Draws):
         plan: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.base, self.count, self.noise, self.plan = network, count, noise, plan or {"vectorise": False}
+        self.base = network
+        self.count = count
+        self.noise = noise
+        self.plan = plan or {"vectorise": False}
         overrides = overrides or {}
-        self._overrides = Tensors(overrides, on_host=sum(t.nbytes for t in overrides.values()) > DEVICE_WEIGHT_LIMIT)
-        if not self._overrides.on_host:
-            self._overrides.to(network.reference.device)
+        on_host = sum(tensor.nbytes for tensor in overrides.values()) > DEVICE_WEIGHT_LIMIT
+        self._overrides = Tensors(overrides, on_host)
+        self._overrides.to(network.reference.device)
 
     @classmethod
-    def from_weights(cls, network: Network, count: int, samples: Iterable[Mapping[str, Tensor]]) -> "NetworkDraws":
+    def from_weights(cls, network: Network, count: int, samples: Iterable[Mapping[str, Tensor]]) -> NetworkDraws:
         """Stacks ``count`` sets of overrides in host memory, one at a time."""
         stacked: dict[str, Tensor] = {}
         for draw, sample in enumerate(samples):
             for name, tensor in sample.items():
                 if name not in stacked:
                     like = torch.empty_like(network.weights[name], device="meta")  # keeps its memory layout
-                    stacked[name] = torch.empty_strided(
-                        (count, *like.shape), (like.numel(), *like.stride()), dtype=like.dtype
-                    )
+                    strides = (like.numel(), *like.stride())
+                    stacked[name] = torch.empty_strided((count, *like.shape), strides, dtype=like.dtype)
                 stacked[name][draw] = tensor
         return cls(network, count, stacked)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is one network and nothing more."""
+        return type(self) is NetworkDraws and self.count == 1 and self.noise is None and not self._overrides.as_dict()
+
     def forward(self, inputs: Inputs) -> Tensor:
-        with self.base.architecture.evaluating():
-            if torch.compiler.is_exporting():
-                return (
-                    self._map(inputs, slice(None)) if self.plan["vectorise"] else self._loop(inputs, range(self.count))
-                )
-            return self._in_chunks(self.laid_out(inputs))
+        architecture = self.base.architecture
+        self.base.check_shared_weights()
+        with architecture.evaluating():
+            if not torch.compiler.is_exporting():
+                return architecture.differentiate(lambda: self._in_chunks(self.laid_out(inputs)), inputs)
+            if self.plan["vectorise"]:
+                return self._map(inputs, slice(None))
+            return self._loop(inputs, range(self.count))
 
     def laid_out(self, inputs: Inputs) -> Inputs:
         """The same inputs, in the memory layout that runs fastest."""
-        turn = self.plan.get("channels_last") and first_tensor(inputs).is_cpu
-        return map_tensors(channels_last, inputs) if turn else inputs
+        if self.plan.get("channels_last") and self.base.reference.is_cpu:
+            return map_tensors(channels_last, inputs)
+        return inputs
 
     @torch.no_grad()
     def prepare(self, inputs: Inputs) -> None:
@@ -122,29 +152,36 @@ class NetworkDraws(Draws):
 
         Vectorised, the layers before the first difference run once. Channels-last about halves a CNN's time on a CPU.
         """
-        inputs, overrides = take_rows(inputs, slice(2)), self._overrides.as_dict()
-        first = {name: tensor[0].to(self.base.reference.device) for name, tensor in overrides.items()}
-        with self.base.architecture.evaluating():
-            probed = range(min(2, self.count))
+        architecture = self.base.architecture
+        inputs = architecture.batch(inputs).sample(2)
+        device = self.base.reference.device
+        first_draw = {name: tensor[0].to(device) for name, tensor in self._overrides.as_dict().items()}
+        probed = range(min(2, self.count))
+        with architecture.evaluating():
             expected = self._loop(inputs, probed)
-            with _Meter(first.values()) as meter:
-                self._one(inputs, self._indices()[0], first, meter.touch)
+            with _Meter(first_draw.values()) as meter:
+                self._one(inputs, self._indices()[0], first_draw, meter.touch)
             # Vectorised convolution weights are slower than a loop.
-            vectorise = self.count > 1 and not self._overrides.on_host and all(t.ndim < 3 for t in first.values())
-            vectorise = vectorise and _agrees(lambda: self._map(inputs, slice(2)), expected)
-            turned = map_tensors(channels_last, inputs)
-            turn = first_tensor(inputs).ndim == 4 and _agrees(
-                lambda: self._map(turned, slice(2)) if vectorise else self._loop(turned, probed), expected
-            )
-        size, rows = first_tensor(inputs).numel(), row_count(inputs)
+            worthwhile = self.count > 1 and all(tensor.ndim < 3 for tensor in first_draw.values())
+            fits = not self._overrides.on_host
+            vectorise = worthwhile and fits and _agrees(lambda: self._map(inputs, slice(2)), expected)
+
+            def run_channels_last() -> Tensor:
+                turned = map_tensors(channels_last, inputs)
+                return self._map(turned, slice(2)) if vectorise else self._loop(turned, probed)
+
+            has_images = any(tensor.ndim == 4 for tensor in tensors_in(inputs)[:1])
+            turn = has_images and _agrees(run_channels_last, expected)
+        size = _size(inputs)
+        shared_passes = 1 if vectorise else self.count
+        loop_repeats_little = 4 * meter.shared < meter.separate
         self.plan = {
             "vectorise": vectorise,
             "channels_last": turn,
             "widest": meter.widest / size,
             "widest_shared": meter.widest_shared / size,
-            # Given only where a loop would repeat little.
-            "separate": meter.separate / size if 4 * meter.shared < meter.separate else 0,
-            "footprint": (meter.shared * (1 if vectorise else self.count) + meter.separate * self.count) // rows,
+            "separate": meter.separate / size if loop_repeats_little else 0,
+            "footprint": (meter.shared * shared_passes + meter.separate * self.count) // expected.shape[1],
         }
 
     @property
@@ -157,11 +194,10 @@ class NetworkDraws(Draws):
             yield from stacked
 
     def arguments(self) -> dict[str, Any]:
-        overrides = self._overrides.as_dict()
         return {
             "network": self.base,
             "count": self.count,
-            "overrides": overrides,
+            "overrides": self._overrides.as_dict(),
             "noise": self.noise,
             "plan": self.plan,
         }
@@ -177,35 +213,42 @@ class NetworkDraws(Draws):
             return architecture.call(self.base.weights | overrides, inputs)
 
     def _loop(self, inputs: Inputs, draws: Iterable[int]) -> Tensor:
-        indices, overrides = self._indices(), self._overrides.as_dict()
-        return torch.stack(
-            [
-                self._one(inputs, indices[draw], {name: t[draw].to(indices.device) for name, t in overrides.items()})
-                for draw in draws
-            ]
-        )
+        indices = self._indices()
+        outputs = []
+        for draw in draws:
+            overrides = {name: tensor[draw].to(indices.device) for name, tensor in self._overrides.as_dict().items()}
+            outputs.append(self._one(inputs, indices[draw], overrides))
+        return torch.stack(outputs)
 
     def _map(self, inputs: Inputs, draws: slice) -> Tensor:
         overrides = {name: tensor[draws] for name, tensor in self._overrides.as_dict().items()}
         return torch.vmap(lambda draw, own: self._one(inputs, draw, own))(self._indices()[draws], overrides)
 
     def _in_chunks(self, inputs: Inputs) -> Tensor:
-        tensor = first_tensor(inputs)
-        large = tensor.is_cpu and self.plan.get("separate", 0) * tensor.numel() >= LOOP_FROM
-        vectorise = self.plan["vectorise"] and not large
-        limit = ACTIVATION_LIMIT["cpu" if tensor.is_cpu else "accelerator"]
-        pairs, rows = (
-            max(1, int(limit / max(1, self.plan.get(key, 0) * tensor.shape[1:].numel())))
-            for key in ("widest", "widest_shared")
-        )
-        # Rows are split before draws, since each group of draws runs the shared layers again.
-        draws, rows = min(pairs, self.count), min(rows, max(1, pairs // self.count) if vectorise else pairs)
-        if not vectorise and not tensor.is_cpu:
-            rows = max(1, len(tensor))  # it fitted in training, and waiting weights should move only once
-        parts = [take_rows(inputs, slice(start, start + rows)) for start in range(0, max(1, len(tensor)), rows)]
+        """Bounds memory by runs of rows and groups of draws. A batch that cannot be cut is a single run."""
+        batch = self.base.architecture.batch(inputs)
+        on_cpu = self.base.reference.is_cpu
+        size = _size(inputs)
+        units = max(1, len(batch)) if batch.cuttable else 1
+        loop_is_faster = on_cpu and self.plan.get("separate", 0) * size >= LOOP_FROM
+        vectorise = self.plan["vectorise"] and not loop_is_faster
+
+        def fitting(widest: str) -> int:
+            limit = ACTIVATION_LIMIT["cpu" if on_cpu else "accelerator"]
+            return max(1, int(limit / max(1, self.plan.get(widest, 0) * size / units)))
+
+        pairs = fitting("widest")  # of a row and a draw
+        if vectorise:
+            # Rows are split before draws, since each group of draws runs the shared layers again.
+            rows = min(fitting("widest_shared"), max(1, pairs // self.count))
+        elif on_cpu:
+            rows = min(fitting("widest_shared"), pairs)
+        else:
+            rows = units  # it fitted in training, and waiting weights should move only once
+        parts = [inputs] if rows >= units else [take_rows(inputs, span) for span in batch.spans(rows)]
         if not vectorise:
             return _join([self._loop(part, range(self.count)) for part in parts], 1)
-        groups = [slice(start, start + draws) for start in range(0, self.count, draws)]
+        groups = [slice(start, start + pairs) for start in range(0, self.count, pairs)]
         return _join([_join([self._map(part, group) for group in groups], 0) for part in parts], 1)
 
 
@@ -234,20 +277,17 @@ class Union(Draws):
         for member in self.members:
             member.prepare(inputs)
 
-    def arguments(self) -> dict[str, Any]:
-        return {"members": self.members}
-
 
 def fastest_layout(network: Network, inputs: Inputs) -> Callable[[Inputs], Inputs]:
-    """For methods that run the network themselves."""
+    """A function that lays inputs out as ``network`` runs them fastest, for methods that run it themselves."""
     plain = NetworkDraws(network)
     plain.prepare(inputs)
     return plain.laid_out
 
 
 def unite(members: Sequence[Draws]) -> Draws:
-    """Plain networks become overrides of the first, so that the layers they share can run once."""
-    if not all(type(member) is NetworkDraws and member.count == 1 for member in members):
+    """The draws of all members. Plain networks become overrides of the first, so that shared layers run once."""
+    if not all(isinstance(member, NetworkDraws) and member.is_plain for member in members):
         return Union(members)
     weights = [member.network.weights for member in members]
     differing = [name for name, tensor in weights[0].items() if any(own[name] is not tensor for own in weights)]
@@ -255,22 +295,15 @@ def unite(members: Sequence[Draws]) -> Draws:
     return NetworkDraws.from_weights(members[0].network, len(members), samples)
 
 
-def nearly_equal(first: Tensor, second: Tensor) -> bool:
-    """Equal but for the rounding of another batch size, kernel or device."""
-    if first.shape != second.shape:
-        return False
-    coarse = min(first.element_size(), second.element_size()) < 4
-    tolerance = 5e-2 if coarse else 1e-3 if first.is_cpu and second.is_cpu else 1e-2
-    first, second = first.detach().cpu().double(), second.detach().cpu().double()
-    finite = second[second.isfinite()].abs()
-    scale = float(finite.max()) if len(finite) else 0.0
-    return torch.allclose(first, second, rtol=0, atol=tolerance * scale + 1e-7, equal_nan=True)
+def _size(inputs: Inputs) -> int:
+    """The numbers in the first input, to which activations are taken to be in proportion."""
+    return max(1, sum(tensor.numel() for tensor in tensors_in(inputs)[:1]))
 
 
 def _agrees(attempt: Callable[[], Tensor], expected: Tensor) -> bool:
     try:
         return nearly_equal(attempt(), expected)
-    except (RuntimeError, ValueError, TypeError, NotImplementedError, AssertionError) as error:
+    except CALL_ERRORS as error:
         log.debug("A faster way to run the draws fails: %s", error)
         return False
 
@@ -286,7 +319,10 @@ class _Meter(TorchFunctionMode):
         super().__init__()
         self.overrides = {id(tensor) for tensor in overrides}
         self.diverged = False
-        self.shared = self.separate = self.widest = self.widest_shared = 0
+        self.shared = 0
+        self.separate = 0
+        self.widest = 0
+        self.widest_shared = 0
 
     def touch(self) -> None:
         self.diverged = True

@@ -1,14 +1,17 @@
 """Gradients with respect to inputs: which tensor moves, in what units, and how many rows at a time."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from humble_lightning.core.inputs import Inputs, map_tensors, named_tensors, row_count
+from humble_lightning.core.batch import Batch
+from humble_lightning.core.conventions import TARGET_KEYS
 from humble_lightning.core.predictor import Predictor
-from humble_lightning.core.task import at_least_float32
+from humble_lightning.core.tensors import at_least_float32
+from humble_lightning.core.trees import Inputs, map_tensors, named_tensors
 from humble_lightning.errors import HumbleError
 
 # The most numbers that one backward pass keeps.
@@ -17,58 +20,86 @@ BACKWARD_LIMIT = {"cpu": 2**25, "accelerator": 2**29}
 
 @contextmanager
 def differentiating() -> Iterator[None]:
-    """Works inside inference mode too, for tensors cloned within it."""
+    """Turns gradients on. It works inside inference mode too, for tensors cloned within it."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
 
-def by_rows(predictor: Predictor, inputs: Inputs, function: Callable[[slice], Tensor]) -> Tensor:
-    """Joins ``function`` of each run of rows that is small enough to differentiate through all draws."""
+def input_gradient(loss: Tensor, values: Tensor) -> Tensor:
+    """The gradient of the rows' summed loss, with zeros where there is none."""
+    if not loss.requires_grad:
+        return torch.zeros_like(values)
+    return torch.autograd.grad(loss.sum(), values, materialize_grads=True)[0].nan_to_num()
+
+
+def by_rows(predictor: Predictor, batch: Batch, function: Callable[[Batch], Tensor]) -> Tensor:
+    """Joins ``function`` of each part of ``batch`` that is small enough to differentiate through all draws."""
     limit = BACKWARD_LIMIT["cpu" if predictor.device.type == "cpu" else "accelerator"]
-    step = max(1, limit // max(1, predictor.draws.footprint))
-    return torch.cat([function(slice(start, start + step)) for start in range(0, row_count(inputs), step)])
+    rows = max(1, limit // max(1, predictor.draws.footprint))
+    return torch.cat([function(batch.take(span)) for span in batch.spans(rows)])
 
 
 class Perturbed:
-    """The one input tensor that may be changed, in its declared units: ``clean = input * std + mean``."""
+    """The one input tensor that may be changed, in its declared units: ``clean = input * std + mean``.
+
+    Args:
+        batch: The clean batch.
+        bounds: The range of valid values, or ``None``. Inputs outside it are refused.
+        mean: With ``std``, what the loader has normalised by, for each channel.
+        std: See ``mean``.
+        key: The input's name, where several are floating-point.
+    """
 
     def __init__(
         self,
-        inputs: Inputs,
+        batch: Batch,
         bounds: tuple[float, float] | None,
         mean: Sequence[float] | float = 0.0,
         std: Sequence[float] | float = 1.0,
         key: str | None = None,
     ) -> None:
-        self._inputs, self.bounds = map_tensors(lambda tensor: tensor.detach().clone(), inputs), bounds
-        floats = {name: t for name, t in named_tensors(self._inputs).items() if t.is_floating_point()}
-        if not floats:
-            raise HumbleError("No input is floating-point, so none can be moved along a gradient. Tokens cannot.")
-        if key is None and len(floats) == 1:
-            (key,) = floats
-        if key not in floats:
-            raise HumbleError(f"Choose the input to perturb with key=, one of {list(floats)}.")
-        self.key, self._original = key, floats[key]
+        self.batch = batch
+        self.bounds = bounds
+        self._inputs = map_tensors(lambda tensor: tensor.detach().clone(), batch.inputs)
+        tensors = named_tensors(self._inputs)
+        self.key = _choose_input(tensors, key)
+        self._original = tensors[self.key]
         self.clean = at_least_float32(self._original)
         self._scaled = (mean, std) != (0.0, 1.0)
         if self._scaled:
-            self._mean, self._std = self._per_channel("mean", mean), self._per_channel("std", std)
-            self.clean = self.clean * self._std + self._mean
+            self._std = self._per_channel("std", std)
+            self.clean = self.clean * self._std + self._per_channel("mean", mean)
         if bounds is not None:
             self._check_bounds(*bounds)
 
     def inputs(self, values: Tensor) -> Inputs:
         """The network's inputs with ``values`` in place of the clean ones."""
-        moved = (self._original + (values - self.clean) / self._std if self._scaled else values).to(
-            self._original.dtype
-        )
+        if self._scaled:
+            values = self._original + (values - self.clean) / self._std
+        moved = values.to(self._original.dtype)
         return map_tensors(lambda tensor: moved if tensor is self._original else tensor, self._inputs)
 
     def clip(self, values: Tensor) -> Tensor:
+        """The nearest values within the bounds."""
         return values if self.bounds is None else values.clamp(*self.bounds)
 
     def per_row(self, values: Tensor) -> Tensor:
-        return values.reshape(-1, *[1] * (self.clean.ndim - 1))
+        """One value for each row, shaped to broadcast against the input."""
+        return values[self._row_of]
+
+    def over_rows(self, values: Tensor, reduce: str) -> Tensor:
+        """The ``sum`` or ``amax`` of each row's entries in a tensor shaped like the input."""
+        if self.batch.cuttable:
+            return getattr(torch, reduce)(values.reshape(len(values), -1), dim=1)
+        rows = self._row_of.expand_as(values).reshape(-1)
+        empty = values.new_zeros(self.batch.size or 0)
+        return empty.scatter_reduce(0, rows, values.reshape(-1), reduce, include_self=False)
+
+    @functools.cached_property
+    def _row_of(self) -> Tensor:
+        if (rows := self.batch.row_of(self.clean)) is None:
+            raise HumbleError(f"Cannot tell which row each entry of {self.key} belongs to. Choose another with key=.")
+        return rows.clone()
 
     def _per_channel(self, name: str, values: Sequence[float] | float) -> Tensor:
         tensor = self.clean.new_tensor(values).reshape(-1, *[1] * (self.clean.ndim - 2))
@@ -85,3 +116,15 @@ class Perturbed:
                 f"({low:g}, {high:g}). Declare the mean= and std= that the loader normalises with, or set bounds= "
                 "(None for unbounded)."
             )
+
+
+def _choose_input(tensors: dict[str, Tensor], key: str | None) -> str:
+    floats = [name for name, tensor in tensors.items() if tensor.is_floating_point()]
+    if not floats:
+        raise HumbleError("No input is floating-point, so none can be moved along a gradient. Tokens cannot.")
+    candidates = [name for name in floats if name not in TARGET_KEYS] or floats  # a graph holds its own target
+    if key is None and len(candidates) == 1:
+        return candidates[0]
+    if key not in floats:
+        raise HumbleError(f"Choose the input to perturb with key=, one of {candidates}.")
+    return key

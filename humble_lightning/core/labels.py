@@ -6,29 +6,29 @@ from torch import Tensor
 
 from humble_lightning.errors import HumbleError
 
+_ELSEWHERE = "If the batch holds it elsewhere, name it with `adapter=Adapter(target=...)`."
+
 
 def target_tensor(target: Any, like: Tensor) -> Tensor:
+    """``target`` on the device of ``like``, if it is a tensor with as many rows."""
     if not isinstance(target, Tensor) or target.shape[:1] != like.shape[:1]:
         found = f"has shape {tuple(target.shape)}" if isinstance(target, Tensor) else f"is {type(target).__name__}"
         raise HumbleError(
-            f"The target {found}, and a tensor with one entry for each of {len(like)} rows is needed. If the batch "
-            "holds it elsewhere, name it with `adapter=Adapter(target=...)`."
+            f"The target {found}, and a tensor with one entry for each of {len(like)} rows is needed. {_ELSEWHERE}"
         )
     return target.to(like.device)
 
 
 def class_indices(target: Any, scores: Tensor) -> Tensor:
-    """One class index for each row of ``scores``, from indices of any type or from one-hot rows."""
-    target, classes = target_tensor(target, scores), scores.shape[1]
+    """One class index for each row of ``(rows, classes)`` scores, from indices of any type or from one-hot rows."""
+    target = target_tensor(target, scores)
+    classes = scores.shape[1]
     if target.shape == scores.shape and classes > 1:
         if not (((target == 0) | (target == 1)).all() and (target.sum(1) == 1).all()):
             raise HumbleError("The targets are soft or multi-label. Each row needs exactly one class.")
         return target.long().argmax(1)
     if target.shape[1:].numel() != 1:
-        raise HumbleError(
-            f"The target has shape {tuple(target.shape)}, and one label for each row is needed. If the batch holds "
-            "it elsewhere, name it with `adapter=Adapter(target=...)`."
-        )
+        raise HumbleError(f"The target has shape {tuple(target.shape)}, and one label for each row is needed. {_ELSEWHERE}")
     target = target.reshape(len(target))
     if target.is_floating_point() and (target != target.round()).any():
         raise HumbleError('The targets are not whole numbers. For regression, declare output="mean" or a sibling.')
@@ -43,7 +43,7 @@ def class_indices(target: Any, scores: Tensor) -> Tensor:
 
 
 def check_probabilities(probs: Tensor, context: str) -> None:
-    """Rows with NaN pass: they are counted elsewhere. The slack admits half precision."""
+    """Refuses rows that are no distribution. Those with NaN are counted elsewhere. The slack admits half precision."""
     if not probs.numel():
         return
     lowest, highest = (probs @ probs.new_ones(probs.shape[-1])).aminmax()

@@ -1,40 +1,21 @@
-"""A user's module run with given weights, and left exactly as it was."""
+"""An architecture with fixed weights: what a method makes draws from."""
 
-import sys
-import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
+from torch.nn.parameter import is_lazy
 
 from humble_lightning.core.adapter import Adapter
-from humble_lightning.core.inputs import Inputs, map_tensors
+from humble_lightning.core.architecture import Architecture, plain_name
 from humble_lightning.core.savable import Savable
+from humble_lightning.core.trees import Inputs
 from humble_lightning.errors import HumbleError
 
-# Weights and modes are swapped in place for the length of a call, so two threads must not overlap.
-_SWAP_LOCK = threading.RLock()
-
-
-def plain_name(name: str) -> str:
-    """The name that a tensor or layer has without ``torch.compile``."""
-    return name.replace("_orig_mod.", "")
-
-
-def uncompiled() -> AbstractContextManager[Any]:
-    """Compiled code ignores hooks, and would compile again for each kind of draw."""
-    if "torch._dynamo" not in sys.modules or torch.compiler.is_compiling():
-        return nullcontext()
-    return _force_eager()
-
-
-@contextmanager
-def _force_eager() -> Iterator[None]:
-    with torch.compiler.set_stance("force_eager"):
-        yield
+# A frozen tensor with at least this many numbers is shared with the user's module, and not copied.
+SHARED_FROM = 2**16
+SAMPLED_ENTRIES = 16
 
 
 class Tensors(nn.Module):
@@ -48,111 +29,76 @@ class Tensors(nn.Module):
             self.register_buffer(str(index), tensors[name])
 
     def as_dict(self) -> dict[str, Tensor]:
+        """The tensors by name, not copied."""
         return self.on_host or dict(zip(self.names, self._buffers.values(), strict=True))  # type: ignore[arg-type]
 
 
-class _Caller(nn.Module):
-    def __init__(self, module: nn.Module, adapter: Adapter, paired: bool) -> None:
-        super().__init__()
-        self.module, self.adapter, self.paired = module, adapter, paired
-
-    def forward(self, inputs: Inputs) -> Tensor:
-        return self.adapter.call(self.module, inputs, self.paired)
-
-
-class Architecture:
-    """A module used for its code alone. It is not an ``nn.Module``, so ``.to()`` and ``.train()`` never reach it."""
-
-    def __init__(self, module: nn.Module, adapter: Adapter | None = None, paired: bool = False) -> None:
-        self.module = getattr(module, "_orig_mod", module)
-        self.adapter = adapter or Adapter()
-        self.paired = paired
-        self._caller = _Caller(self.module, self.adapter, paired)
-        self._layers = list(self.module.modules())
-        # Tied weights have one name and several places.
-        self._places: dict[str, list[str]] = {}
-        names: dict[int, str] = {}
-        for place, tensor in self._live_tensors():
-            self._places.setdefault(names.setdefault(id(tensor), plain_name(place)), []).append(f"module.{place}")
-
-    def live_weights(self) -> dict[str, Tensor]:
-        """The module's own parameters and buffers, not copied."""
-        return {name: tensor for place, tensor in self._live_tensors() if (name := plain_name(place)) in self._places}
-
-    def layers(self) -> dict[str, nn.Module]:
-        return {plain_name(name): layer for name, layer in self.module.named_modules()}
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        with _SWAP_LOCK, uncompiled():
-            training = [layer for layer in self._layers if layer.training]
-            try:
-                for layer in training:
-                    layer.training = False
-                yield
-            finally:
-                for layer in training:
-                    layer.training = True
-
-    def call(self, weights: Mapping[str, Tensor], inputs: Inputs) -> Tensor:
-        placed = {place: tensor for name, tensor in weights.items() for place in self._places[name]}
-        # Copied, because a forward() that normalises in place would otherwise spoil the next draw's inputs.
-        return functional_call(self._caller, placed, (map_tensors(Tensor.clone, inputs),), tie_weights=False)
-
-    def _live_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for prefix, layer in self.module.named_modules():
-            yield from layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
-            yield from layer.named_buffers(prefix, recurse=False, remove_duplicate=False)
-
-
 class Network(nn.Module, Savable):
-    """An architecture with its own fixed weights: what a method makes draws from.
+    """Maps inputs to the outputs of one model.
 
-    ``spare`` names tensors that only training reads, which the module may have or lack.
+    Args:
+        architecture: The code.
+        weights: Every parameter and buffer by name, in the form that it has in evaluation mode.
+        spare: Tensors that only training reads, which the module may have or lack.
+        derived: Buffers that the module computes itself. Where its own are of another shape, they are used.
     """
 
     kind = "network"
 
-    def __init__(self, architecture: Architecture, weights: Mapping[str, Tensor], spare: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: Mapping[str, Tensor],
+        spare: Iterable[str] = (),
+        derived: Iterable[str] = (),
+    ) -> None:
         super().__init__()
-        self.architecture, self.spare = architecture, list(spare)
-        weights = {name: tensor for name, tensor in weights.items() if name not in self.spare}
-        expected = {name: tensor for name, tensor in architecture.live_weights().items() if name not in self.spare}
-        faults = [f"the module lacks {name}" for name in weights if name not in expected]
-        faults += [f"the weights lack {name}" for name in expected if name not in weights]
-        faults += [
-            f"{name} has shape {tuple(expected[name].shape)} in the module and {tuple(tensor.shape)} in the weights"
-            for name, tensor in weights.items()
-            if name in expected and expected[name].shape != tensor.shape
-        ]
-        if faults:
+        self.architecture = architecture
+        self.spare = list(spare)
+        self.derived = list(dict.fromkeys([*derived, *_unsaved_buffers(architecture)]))
+        live = architecture.live_weights()
+        faults = _differences(weights, live)
+        if serious := [fault for name, fault in faults.items() if name not in (*self.spare, *self.derived)]:
             kind = type(architecture.module).__name__
-            raise HumbleError(f"The saved weights are not those of this {kind}: {'; '.join(faults[:3])}.")
-        self._weights = Tensors(weights)
+            raise HumbleError(f"The saved weights are not those of this {kind}: {'; '.join(serious[:3])}.")
+        self._weights = Tensors({name: weights[name] for name in weights if name not in (*faults, *self.spare)})
+        borrowed = [name for name, tensor in self.weights.items() if _same_memory(tensor, live[name])]
+        self._note_borrowed(borrowed)
+
+    @classmethod
+    def of(cls, module: nn.Module, adapter: Adapter | None = None, paired: bool = False) -> Network:
+        """The network that ``module`` is now."""
+        return cls.snapshot(Architecture(module, adapter, paired))
 
     @classmethod
     @torch.inference_mode(False)
-    def of(cls, module: nn.Module, adapter: Adapter | None = None, paired: bool = False) -> "Network":
-        """Copies the weights that ``module`` has now."""
-        architecture = Architecture(module, adapter, paired)
-        return cls(architecture, {name: value.detach().clone() for name, value in architecture.live_weights().items()})
+    def snapshot(cls, architecture: Architecture, share_frozen: bool = True) -> Network:
+        """Copies the weights that the module has now. Large frozen ones are shared with it."""
+        weights = {}
+        for name, tensor in architecture.evaluation_weights().items():
+            frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+            shared = share_frozen and frozen and tensor.numel() >= SHARED_FROM and not tensor.is_inference()
+            weights[name] = tensor.detach() if shared else tensor.detach().clone()
+        return cls(architecture, weights)
 
-    def with_state(self, state_dict: Mapping[str, Tensor]) -> "Network":
-        """The same architecture with another fit's weights. Frozen and unsaved tensors may be absent."""
+    def with_state(self, state_dict: Mapping[str, Tensor]) -> Network:
+        """The same architecture with another fit's weights, sharing all that are equal. Frozen ones may be absent."""
         state = {plain_name(name): value for name, value in state_dict.items() if isinstance(value, Tensor)}
-        live, own = self.architecture.live_weights(), self.weights
-        weights = {name: tensor for name, tensor in own.items() if not live[name].requires_grad}
-        for name in own.keys() & state.keys():
-            tensor = state[name].to(own[name])
-            weights[name] = own[name] if torch.equal(tensor, own[name]) else tensor
+        live = self.architecture.live_weights()
+        weights = {}
+        for name, own in self.weights.items():
+            if name in state:
+                theirs = state[name].to(own)
+                weights[name] = own if theirs is own or torch.equal(theirs, own) else theirs
+            elif not live[name].requires_grad:
+                weights[name] = own
         known = {plain_name(name) for name in self.architecture.module.state_dict()}
-        foreign = {name: tensor for name, tensor in state.items() if name not in known}
-        return Network(
-            self.architecture, {name: weights[name] for name in own if name in weights} | foreign, self.spare
-        )
+        foreign = {name: tensor for name, tensor in state.items() if name not in known | weights.keys()}
+        return Network(self.architecture, weights | foreign, self.spare, self.derived)
 
     @property
     def weights(self) -> dict[str, Tensor]:
+        """Every parameter and buffer by name, not copied."""
         return self._weights.as_dict()
 
     @property
@@ -161,25 +107,90 @@ class Network(nn.Module, Savable):
         return next((weight for weight in self._weights.buffers() if weight.is_floating_point()), torch.empty(0))
 
     def forward(self, inputs: Inputs) -> Tensor:
+        self.check_shared_weights()
         with self.architecture.evaluating():
             return self.architecture.call(self.weights, inputs)
 
+    def check_shared_weights(self) -> None:
+        """Refuses to go on if weights that are shared with the user's module have changed."""
+        if not self._borrowed or torch.compiler.is_exporting():
+            return
+        weights = self.weights
+        if not torch.equal(sampled_entries(weights[name] for name in self._borrowed), self._borrowed_entries):
+            raise HumbleError(
+                "This predictor shares its frozen weights with the module that it was made from, and they have "
+                "changed since. Open its file with load_predictor, or test the module again."
+            )
+
+    def shares_weights(self) -> list[Tensor]:
+        """The tensors whose memory is the user's module's."""
+        weights = self.weights
+        return [weights[name] for name in self._borrowed]
+
     def arguments(self) -> dict[str, Any]:
-        return {"architecture": self.architecture, "weights": self.weights, "spare": self.spare}
+        self.check_shared_weights()
+        return {
+            "architecture": self.architecture,
+            "weights": self.weights,
+            "spare": self.spare,
+            "derived": self.derived,
+        }
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.check_shared_weights()
+        before = self.weights
+        super()._apply(fn, recurse)
+        after = self.weights
+        self._note_borrowed([name for name in self._borrowed if _same_memory(before[name], after[name])])
+        return self
+
+    def _note_borrowed(self, names: list[str]) -> None:
+        weights = self.weights
+        self._borrowed = names
+        self._borrowed_entries = sampled_entries(weights[name] for name in names)
 
 
-def layers_in_call_order(architecture: Architecture, inputs: Inputs) -> list[str]:
-    """The names of the layers with parameters of their own, once for each call, as they finish."""
-    order: list[str] = []
-    handles = [
-        layer.register_forward_hook(lambda *_, name=name: order.append(name))  # type: ignore[misc]
-        for name, layer in architecture.layers().items()
-        if name and (next(layer.parameters(recurse=False), None) is not None or hasattr(layer, "parametrizations"))
+def sampled_entries(tensors: Iterable[Tensor]) -> Tensor:
+    """A few evenly spaced numbers of each tensor, by which a change of weights shows at next to no cost."""
+    samples = []
+    for tensor in tensors:
+        if tensor.is_floating_point() and tensor.layout == torch.strided and not (is_lazy(tensor) or tensor.is_meta):
+            places = torch.arange(0, tensor.numel(), tensor.numel() // SAMPLED_ENTRIES + 1, device=tensor.device)
+            samples.append(tensor.detach().take(places))
+    return torch.cat(samples).nan_to_num() if samples else torch.empty(0)
+
+
+def weight_sample(module: nn.Module) -> dict[str, Tensor]:
+    """A few numbers of each parameter in evaluation form, for ``weights_changed``."""
+    weights = Architecture(module).evaluation_weights()
+    return {name: sampled_entries([weight]) for name, weight in weights.items() if isinstance(weight, nn.Parameter)}
+
+
+def weights_changed(sample: Mapping[str, Tensor], module: nn.Module) -> bool:
+    """Whether the module has other parameters than when ``sample`` was taken, apart from their device and type."""
+    now = weight_sample(module)
+    comparable = [name for name, values in now.items() if name in sample and sample[name].shape == values.shape]
+    return not all(torch.equal(sample[name].to(now[name]), now[name]) for name in comparable)
+
+
+def _same_memory(first: Tensor, second: Tensor) -> bool:
+    return first.numel() >= SHARED_FROM and first.device == second.device and first.data_ptr() == second.data_ptr()
+
+
+def _differences(weights: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> dict[str, str]:
+    faults = {name: f"the weights lack {name}" for name in live if name not in weights}
+    for name, tensor in weights.items():
+        if name not in live:
+            faults[name] = f"the module lacks {name}"
+        elif live[name].shape != tensor.shape:
+            shapes = f"{tuple(live[name].shape)} in the module and {tuple(tensor.shape)} in the weights"
+            faults[name] = f"{name} has shape {shapes}"
+    return faults
+
+
+def _unsaved_buffers(architecture: Architecture) -> list[str]:
+    return [
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, layer in architecture.layers().items()
+        for name in sorted(layer._non_persistent_buffers_set)
     ]
-    try:
-        with torch.no_grad(), architecture.evaluating():
-            architecture.call({}, inputs)
-    finally:
-        for handle in handles:
-            handle.remove()
-    return order

@@ -1,20 +1,22 @@
 """The one object that is tested, attacked, saved and exported."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from humble_lightning.calibration.conformal import Conformal
+from humble_lightning.core.aims import Aims
 from humble_lightning.core.draws import Draws
-from humble_lightning.core.inputs import Inputs, InputSpec, join_rows, map_tensors
+from humble_lightning.core.encoding import save_predictor
+from humble_lightning.core.input_spec import InputSpec, is_tensor_slot
 from humble_lightning.core.savable import Savable
-from humble_lightning.core.task import Mixture, Prediction, Task, at_least_float32
+from humble_lightning.core.task import Mixture, Prediction, Task
+from humble_lightning.core.tensors import at_least_float32
+from humble_lightning.core.trees import Inputs, join_rows, map_tensors
 from humble_lightning.errors import HumbleError, check_choice
-from humble_lightning.tasks.classification import Classification
-from humble_lightning.tasks.regression import Regression
 
 # Mixing makes many passes over the outputs, so on a CPU it takes as many at a time as stay in the cache.
 MIX_LIMIT = 2**19
@@ -27,25 +29,22 @@ class Score(Savable):
     #: A differentiable score of the task's that attacks follow in its place.
     stand_in: str
 
-    def __call__(self, predictor: "Predictor", inputs: Inputs, mixture: Mixture) -> Tensor:
+    def check(self, task: Task) -> None:
+        """Refuses a task that the score makes no sense for."""
+
+    def __call__(self, predictor: Predictor, inputs: Inputs, mixture: Mixture) -> Tensor:
+        """One number for each row. Larger means less sure."""
         raise NotImplementedError
 
 
-def make_task(
-    output: str, temperature: bool = False, conformal: Conformal | None = None, names: list[str] | None = None
-) -> Task:
-    check_choice("output", output, ("logits", "probs", "mean", "mean_var", "mean_logvar"))
-    if output in ("logits", "probs"):
-        return Classification(output, conformal, names, temperature=1.0 if temperature else None)
-    if temperature:
-        raise HumbleError("Temperature scaling is for classification. Regression intervals are calibrated conformally.")
-    return Regression(output, conformal, names)
-
-
 def check_score(score: str | Score | None, task: Task, several: bool, own_names: tuple[str, ...] = ()) -> None:
-    """``several`` says whether there is more than one draw."""
-    if isinstance(score, str):
-        check_choice("score", score, (*task.scores, *(name for name in own_names if name != "aleatoric")))
+    """Refuses a score that the task or the draws cannot give. ``several`` says whether there is more than one draw."""
+    if isinstance(score, Score):
+        score.check(task)
+        score = score.stand_in
+    if score is None:
+        return
+    check_choice("score", score, (*task.scores, *(name for name in own_names if name != "aleatoric")))
     supplied = score == "mutual_information" and "aleatoric" in own_names
     if score in task.disagreement_scores and not several and not supplied:
         raise HumbleError(
@@ -57,11 +56,14 @@ def check_score(score: str | Score | None, task: Task, several: bool, own_names:
 class Predictor(nn.Module, Savable):
     """Draws, their calibration and a gate: a differentiable module that gives the same answer in any batch.
 
+    ``calibrate``, ``load_predictor`` and the monitor make one.
+
     Args:
         draws: The plausible models.
-        task: Classification or regression, with what calibration fitted for it.
+        task: The kind of prediction, with what calibration fitted for it.
         score: What the gate ranks inputs by. The task's first by default.
         threshold: Inputs that score above it are deferred.
+        aims: What it was calibrated for.
         inputs: What inputs must look like.
         info: Plain values that travel with it: how it was calibrated, and how files become its inputs.
     """
@@ -71,48 +73,64 @@ class Predictor(nn.Module, Savable):
     def __init__(
         self,
         draws: Draws,
-        task: Task | None = None,
+        task: Task,
         score: str | Score | None = None,
         threshold: float = math.inf,
+        aims: Aims | dict[str, Any] | None = None,
         inputs: dict[str, Any] | None = None,
         info: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.draws, self.task = draws, task or Classification()
-        self.score = score or self.task.scores[0]
-        self.threshold, self.inputs, self.info = threshold, InputSpec(**inputs or {}), info or {}
-        check_score(self.score, self.task, draws.count > 1, draws.own_names)
+        self.draws = draws
+        self.task = task
+        self.score = score or task.scores[0]
+        self.threshold = threshold
+        self.aims = aims if isinstance(aims, Aims) else Aims(**aims or {})
+        self.inputs = InputSpec(**inputs or {})
+        self.info = info or {}
+        #: The fingerprints of the rows that calibrated it in this process. Its file holds nothing of them.
+        self.calibration_rows = torch.empty(0, dtype=torch.int64)
+        check_score(self.score, task, draws.count > 1, draws.own_names)
         self.eval()
 
     @property
     def device(self) -> torch.device:
+        """Where it computes."""
         return self.draws.network.reference.device
 
     @property
     def score_name(self) -> str:
+        """The name of what the gate ranks by."""
         return self.score if isinstance(self.score, str) else self.score.name
 
-    def forward(self, *args: Inputs, **kwargs: Tensor) -> Prediction:
-        """Takes what the module's own ``forward`` takes, on any device, and answers on the predictor's."""
-        inputs = kwargs or (args[0] if len(args) == 1 else args)
+    def forward(self, *args: Inputs, **kwargs: Inputs) -> Prediction:
+        """Takes what the network takes, on any device.
+
+        Returns:
+            The task's prediction, on the predictor's device: a named tuple of tensors with one entry for each row.
+        """
+        inputs = self._as_inputs(args, kwargs)
         if not torch.compiler.is_exporting():
             self.inputs.check(inputs)
         return self.decide(self.observe(inputs))
 
     def mixture(self, inputs: Inputs) -> Mixture:
+        """What the draws say together, before any calibration."""
         reference = self.draws.network.reference
-        inputs = map_tensors(lambda t: t.to(reference) if t.is_floating_point() else t.to(reference.device), inputs)
         if torch.is_autocast_enabled(reference.device.type):
             # A threshold fitted in one precision does not hold in another.
             with torch.autocast(reference.device.type, enabled=False):
                 return self.mixture(inputs)
-        outputs = at_least_float32(self.draws(inputs))
+        outputs = at_least_float32(self.draws(self.placed(inputs)))
         if torch.compiler.is_exporting() or outputs.numel() <= MIX_LIMIT or not outputs.is_cpu:
             return self._mix(outputs)
-        return join_rows([self._mix(part) for part in outputs.split(max(1, MIX_LIMIT // outputs[:, 0].numel()), 1)])
+        rows = max(1, MIX_LIMIT // outputs[:, 0].numel())
+        return join_rows([self._mix(part) for part in outputs.split(rows, dim=1)])
 
-    def _mix(self, outputs: Tensor) -> Mixture:
-        return self.task.mix(outputs, self.draws.own(outputs), self.score_name)
+    def placed(self, inputs: Inputs) -> Inputs:
+        """The inputs on the predictor's device, with floating-point ones in its type."""
+        reference = self.draws.network.reference
+        return map_tensors(lambda tensor: tensor.to(reference if tensor.is_floating_point() else reference.device), inputs)
 
     def observe(self, inputs: Inputs) -> Mixture:
         """All that ``decide`` needs: the mixture, and a score that has to run the network."""
@@ -122,24 +140,40 @@ class Predictor(nn.Module, Savable):
         return mixture
 
     def decide(self, mixture: Mixture) -> Prediction:
-        score = self.task.score(self.score_name, mixture)
+        """The calibrated prediction, with the gate's decision. A score that is NaN is deferred."""
+        score = mixture[self.score.name] if isinstance(self.score, Score) else self.task.score(self.score, mixture)
         return self.task.predict(mixture, score, ~(score <= self.threshold))
 
     def differentiable_score(self, mixture: Mixture) -> Tensor:
-        return self.task.score(self.score if isinstance(self.score, str) else self.score.stand_in, mixture)
+        """The gate's score, or what stands in for one that has no gradient."""
+        return self.task.score(self._task_score, mixture)
 
     def save(self, path: str | Path) -> None:
         """Writes one file, atomically, that ``load_predictor`` reads without any training data."""
-        from humble_lightning.deployment.predictor_file import save_predictor
-
         save_predictor(self, path)
 
     def arguments(self) -> dict[str, Any]:
-        return {
-            "draws": self.draws,
-            "task": self.task,
-            "score": self.score,
-            "threshold": self.threshold,
-            "inputs": vars(self.inputs),
-            "info": self.info,
-        }
+        return {"inputs": vars(self.inputs)}
+
+    @property
+    def _task_score(self) -> str:
+        return self.score if isinstance(self.score, str) else self.score.stand_in
+
+    def _mix(self, outputs: Tensor) -> Mixture:
+        return self.task.mix(outputs, self.draws.own(outputs), self._task_score)
+
+    def _as_inputs(self, args: tuple[Inputs, ...], kwargs: dict[str, Inputs]) -> Inputs:
+        """Arguments may come by position or by name, whichever way calibration saw them."""
+        layout = self.inputs.layout
+        seen_by_name = isinstance(layout, dict) and not is_tensor_slot(layout)
+        if not kwargs and (not seen_by_name or isinstance(args[0], Mapping)):
+            return args[0] if len(args) == 1 else args
+        architecture = self.draws.network.architecture
+        names = architecture.adapter.signature(architecture.module).names
+        if len(args) > len(names) or kwargs.keys() & set(names[: len(args)]):
+            raise HumbleError(f"The predictor takes the arguments {list(names or layout or ())}, each of them once.")
+        by_name = dict(zip(names, args, strict=False)) | kwargs
+        if seen_by_name or layout is None or by_name.keys() != set(names[: len(by_name)]):
+            return by_name
+        in_order = tuple(by_name[name] for name in names[: len(by_name)])
+        return in_order[0] if len(in_order) == 1 else in_order

@@ -10,6 +10,7 @@ import torch
 
 
 def random_state(device: torch.device, generators: Sequence[torch.Generator] = ()) -> dict[str, Any]:
+    """Of Python's, NumPy's and torch's generators, of the device's, and of these further ones."""
     kind, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
@@ -21,6 +22,7 @@ def random_state(device: torch.device, generators: Sequence[torch.Generator] = (
 
 
 def set_random_state(state: dict[str, Any], device: torch.device, generators: Sequence[torch.Generator] = ()) -> None:
+    """Takes what ``random_state`` gave."""
     kind, keys, *rest = state["numpy"]
     random.setstate(state["python"])
     np.random.set_state((kind, keys.cpu().numpy().astype(np.uint32), *rest))

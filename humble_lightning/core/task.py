@@ -1,57 +1,148 @@
-"""A task turns the draws' outputs into a prediction, and says what it means for one to be wrong."""
+"""The contract of a task, which owns all that depends on the kind of prediction."""
 
-from collections.abc import Iterator
-from typing import Any, ClassVar
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from humble_lightning.calibration.conformal import Conformal
+from humble_lightning.core.aims import Aims, Conformal, as_conformal
+from humble_lightning.core.batch import Batch
 from humble_lightning.core.savable import Savable
+from humble_lightning.core.trees import Rows
 
-#: What the draws say about each row, before any calibration. Every tensor has rows first.
-Mixture = dict[str, Tensor]
+#: What the draws say about each row, before any calibration.
+type Mixture = Rows
 #: A named tuple of tensors with rows first, among them ``score``, ``deferred``, ``aleatoric`` and ``epistemic``.
-Prediction = Any
+type Prediction = Any
+#: For each metric by name: what makes it, then the tensors to update it with.
+type Measures = dict[str, tuple[Callable[..., Any], *tuple[Tensor, ...]]]
+
+
+@dataclass(frozen=True)
+class Scored:
+    """What a project's step compared with a target.
+
+    Attributes:
+        values: The prediction as a loss or a metric got it; for a decision, what it was taken from.
+        target: The target as it got it.
+        expects: What a known loss takes ``values`` for: ``logits``, ``log_probs``, ``probs``, ``mean``, or ``ranks``
+            for a decision. ``None`` where that is unknown.
+        variance: The variance that came with a mean.
+    """
+
+    values: Tensor
+    target: Tensor
+    expects: str | None = None
+    variance: Tensor | None = None
 
 
 class Task(nn.Module, Savable):
-    """``names`` are those of the classes or targets."""
+    """Turns the draws' outputs into a prediction, and says how to calibrate, measure, attack and show it.
 
-    #: The first is the default.
+    Args:
+        output: What the network's outputs are: one of ``outputs``.
+        conformal: The prediction sets or intervals.
+        names: Of the classes or targets.
+        ignore_index: The target of rows that have no label.
+    """
+
+    #: The kinds of output that it takes. The first is the default.
+    outputs: ClassVar[tuple[str, ...]]
+    #: The scores that it computes. The first is the default.
     scores: ClassVar[tuple[str, ...]]
+    #: Those that need several draws.
     disagreement_scores: ClassVar[tuple[str, ...]]
+    #: The family of one draw's distribution, for methods whose mathematics depends on it.
+    likelihood: ClassVar[str]
+    #: The metrics that need no gate, and those that tables show first.
+    ungated: ClassVar[tuple[str, ...]]
+    headline: ClassVar[tuple[str, ...]]
+    #: What a row's ``error`` is called, and where it needs saying, what makes a row wrong.
+    error_name: ClassVar[str]
+    wrong_means: ClassVar[str] = ""
 
-    def __init__(self, output: str, conformal: Conformal | dict[str, Any] | None, names: list[str] | None) -> None:
+    def __init__(
+        self, output: str, conformal: Conformal | dict[str, Any] | None, names: list[str] | None, ignore_index: int | None
+    ) -> None:
         super().__init__()
-        self.output, self.names = output, names
-        self.conformal = Conformal(**conformal) if isinstance(conformal, dict) else conformal
+        self.output = output
+        self.conformal = as_conformal(conformal)
+        self.names = names
+        self.ignore_index = ignore_index
+
+    @classmethod
+    def aiming_at(cls, aims: Aims, output: str, names: list[str] | None, ignore_index: int | None) -> Self:
+        """A task that is yet to be calibrated. It refuses aims that make no sense for it."""
+        raise NotImplementedError
+
+    # Reading a project
 
     @property
     def paired(self) -> bool:
         """Whether the module returns a spread beside its mean."""
         return False
 
-    @property
-    def tunes(self) -> bool:
-        """Whether ``tune`` learns from labels, so that its rows cannot also back a guarantee."""
-        raise NotImplementedError
-
-    def mix(self, outputs: Tensor, own: dict[str, Tensor], score: str | None) -> Mixture:
-        raise NotImplementedError
-
-    def score(self, name: str, mixture: Mixture) -> Tensor:
-        """Larger means less sure."""
-        raise NotImplementedError
-
-    def predict(self, mixture: Mixture, score: Tensor, deferred: Tensor) -> Prediction:
+    def explains(self, outputs: Tensor, target: Any, scored: Scored) -> bool:
+        """Whether a step that scored this meant the prediction that these outputs give, and this target."""
         raise NotImplementedError
 
     def check_outputs(self, outputs: Tensor, squashed: bool) -> None:
         """Refuses outputs that contradict ``output``. ``squashed`` ones came straight from a softmax or sigmoid."""
 
+    def name_count(self, outputs: Tensor) -> int:
+        """How many ``names`` one network's outputs need."""
+        raise NotImplementedError
+
+    def labelled(self, batch: Batch) -> tuple[Batch, Tensor | slice]:
+        """The batch of the rows that have a label, and where they are in ``batch``."""
+        if self.ignore_index is None or not isinstance(batch.target, Tensor):
+            return batch, slice(None)
+        ignored = batch.target == self.ignore_index
+        if not ignored.any():
+            return batch, slice(None)
+        rows = ~batch.select(ignored.reshape(len(ignored), -1).all(1)).cpu()
+        return dataclasses.replace(batch, target=self.filled(batch.target)).take(rows), rows
+
+    def filled(self, target: Any) -> Any:
+        """The target with a valid value for each one that is ignored, for rows that run without counting."""
+        if self.ignore_index is None or not isinstance(target, Tensor):
+            return target
+        return target.masked_fill(target == self.ignore_index, 0)
+
     def targets(self, target: Any, mixture: Mixture) -> Tensor:
         """A batch's targets, checked and in the one form that the other methods take."""
+        raise NotImplementedError
+
+    # Predicting
+
+    def mix(self, outputs: Tensor, own: dict[str, Tensor], score: str | None) -> Mixture:
+        """Pools outputs of shape ``(draws, rows, ...)``, with what ``Draws.own`` gave and ``score`` will need."""
+        raise NotImplementedError
+
+    def score(self, name: str, mixture: Mixture) -> Tensor:
+        """One number for each row. Larger means less sure."""
+        raise NotImplementedError
+
+    def predict(self, mixture: Mixture, score: Tensor, deferred: Tensor) -> Prediction:
+        """The answer that users get."""
+        raise NotImplementedError
+
+    def wrong(self, mixture: Mixture, target: Tensor) -> Tensor:
+        """Each row's loss, which the risk is the mean of."""
+        raise NotImplementedError
+
+    def columns(self, prediction: Prediction) -> dict[str, Any]:
+        """The prediction as a table's columns: tensors of one number a row, or lists of text."""
+        raise NotImplementedError
+
+    # Calibrating
+
+    @property
+    def tunes(self) -> bool:
+        """Whether ``tune`` learns from labels, so that its rows cannot also back a guarantee."""
         raise NotImplementedError
 
     def tune(self, mixture: Mixture, target: Tensor) -> list[str]:
@@ -59,10 +150,10 @@ class Task(nn.Module, Savable):
         raise NotImplementedError
 
     def conformalise(self, mixture: Mixture, target: Tensor) -> list[str]:
+        """Fits the sets or intervals, and returns notes for the user."""
         raise NotImplementedError
 
-    def wrong(self, mixture: Mixture, target: Tensor) -> Tensor:
-        raise NotImplementedError
+    # Attacking
 
     def attack_loss(self, mixture: Mixture, target: Tensor) -> Tensor:
         """What an untargeted attack raises, for each row."""
@@ -73,15 +164,33 @@ class Task(nn.Module, Savable):
         raise NotImplementedError
 
     def goal_loss(self, mixture: Mixture, goal: Tensor) -> Tensor:
+        """What rises as each row nears its goal."""
         raise NotImplementedError
 
-    def columns(self, prediction: Prediction) -> dict[str, Any]:
-        """The prediction as a table's columns: tensors of one number a row, or lists of text."""
+    # Measuring
+
+    def measures(self, prediction: Prediction, target: Tensor) -> Measures:
+        """The task's own metrics. Those of the gate are the same for every task."""
         raise NotImplementedError
 
-    def _common_arguments(self) -> dict[str, Any]:
-        return {"output": self.output, "conformal": self.conformal and vars(self.conformal), "names": self.names}
+    def row_values(self, prediction: Prediction, target: Tensor) -> Rows:
+        """The few numbers kept for each row: ``target``, ``error``, ``nll``, ``aleatoric``, ``epistemic`` and more."""
+        raise NotImplementedError
 
+    def reliability(self, rows: Rows) -> dict[str, Any]:
+        """The reliability diagram: its ``axes``, and for each point what was ``stated``, its ``hits`` and ``rows``."""
+        raise NotImplementedError
 
-def at_least_float32(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    def beats_chance(self, rows: Rows) -> bool:
+        """Whether the model is shown to do better than the best constant answer."""
+        raise NotImplementedError
+
+    def caption(self, rows: Rows, row: int) -> str:
+        """What a gallery says under one row's picture."""
+        raise NotImplementedError
+
+    def plain_prediction(self, outputs: Tensor) -> tuple[Mixture, Prediction]:
+        """What one network's outputs say, with no gate."""
+        mixture = self.mix(outputs[None], {}, None)
+        nothing = torch.zeros(len(outputs), dtype=torch.bool, device=outputs.device)
+        return mixture, self.predict(mixture, nothing.float(), nothing)

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from humble_lightning.core.draws import nearly_equal
-from humble_lightning.core.inputs import Inputs, map_tensors, named_tensors, take_rows
 from humble_lightning.core.predictor import Predictor
+from humble_lightning.core.tensors import nearly_equal
+from humble_lightning.core.trees import Inputs, map_tensors, named_tensors, take_rows
 from humble_lightning.errors import HumbleError
 from humble_lightning.files import atomic
 
@@ -25,7 +25,8 @@ class _Flat(nn.Module):
 
     def __init__(self, predictor: Predictor, like: Inputs) -> None:
         super().__init__()
-        self.predictor, self.layout = predictor, map_tensors(lambda _: torch.empty(0), like)
+        self.predictor = predictor
+        self.layout = map_tensors(lambda _: torch.empty(0), like)
 
     def answer(self, *tensors: Tensor) -> dict[str, Tensor]:
         remaining = iter(tensors)
@@ -38,24 +39,30 @@ class _Flat(nn.Module):
 
 @torch.no_grad()
 def export_onnx(predictor: Predictor, path: str | Path, example: Inputs | None = None) -> list[str]:
-    """Writes ``path`` only if onnxruntime then gives the Predictor's answers, and returns the outputs' names.
+    """Writes ``path`` only if onnxruntime then gives the Predictor's answers.
 
     Args:
         predictor: A Predictor on the CPU.
         path: The file to write.
         example: Real inputs to trace and check with. Made-up ones by default.
+
+    Returns:
+        The names of the model's outputs.
     """
     try:
         import onnxruntime
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise HumbleError(f"Export needs {error.name}. Install this package with its [onnx] extra.") from error
-    if sum({id(t): t.nbytes for t in predictor.draws.all_weights()}.values()) > SIZE_LIMIT:
+    if not predictor.inputs.cuttable:
+        raise HumbleError("ONNX export needs inputs with one row for each example along their first axis. Graphs lack that.")
+    if sum({id(weight): weight.nbytes for weight in predictor.draws.all_weights()}.values()) > SIZE_LIMIT:
         raise HumbleError("The draws' weights exceed ONNX's limit of 2 GB for one file. Use fewer samples.")
     example = predictor.inputs.example(7) if example is None else example
     flat = _Flat(predictor, example).eval()
     traced = named_tensors(take_rows(example, [0, -1, 0]))
-    names, rows = list(flat.answer(*traced.values())), torch.export.Dim("rows")
+    names = list(flat.answer(*traced.values()))
+    rows = torch.export.Dim("rows")
     free = {name: seen["shape"] for name, seen in predictor.inputs.tensors.items()}
     shapes = tuple(
         {0: rows} | {axis: torch.export.Dim.AUTO for axis, size in enumerate(free.get(name, []), 1) if size is None}

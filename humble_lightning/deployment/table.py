@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from humble_lightning.files import atomic
@@ -21,12 +22,13 @@ class Table:
     def __init__(self, columns: Mapping[str, Any] | None = None) -> None:
         self.columns: dict[str, MutableSequence[Any]] = {name: _compact(v) for name, v in (columns or {}).items()}
 
-    def extend(self, other: "Table") -> None:
+    def extend(self, other: Table) -> None:
+        """Appends another table's rows."""
         for name, values in other.columns.items():
             self.columns.setdefault(name, values[:0]).extend(values)
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """In input order."""
+        """Each row as a dictionary, in input order."""
         for chunk in self._chunks():
             yield from (dict(zip(self.columns, row, strict=True)) for row in zip(*chunk, strict=True))
 
@@ -38,6 +40,7 @@ class Table:
             yield [numbered if name == "index" else _take(values, rows) for name, values in self.columns.items()]
 
     def write_csv(self, path: Path) -> None:
+        """Writes the rows in input order, atomically."""
         # The byte-order mark makes spreadsheets read accents as UTF-8.
         with (
             atomic(path) as scratch,
@@ -53,9 +56,9 @@ def _compact(values: Any) -> MutableSequence[Any]:
     if not isinstance(values, Tensor):
         return list(values)
     listed = values.tolist()
-    return (
-        listed if listed and isinstance(listed[0], bool) else array("d" if values.is_floating_point() else "q", listed)
-    )
+    if values.dtype == torch.bool:
+        return listed
+    return array("d" if values.is_floating_point() else "q", listed)
 
 
 def _take(values: MutableSequence[Any], rows: np.ndarray) -> list[Any]:

@@ -1,8 +1,8 @@
-"""Runs a Predictor under several conditions and records the outcome. Nothing here imports Lightning."""
+"""Calibrates a Predictor, and measures it under attacks, shifts and unfamiliar inputs. Plain PyTorch."""
 
-from humble_lightning.evaluation.conditions import Condition, conditions_for
-from humble_lightning.evaluation.evaluator import Evaluator
+from humble_lightning.evaluation.calibrating import calibrate
+from humble_lightning.evaluation.evaluating import evaluate
 from humble_lightning.evaluation.results import Results
 from humble_lightning.evaluation.shifts import Shift
 
-__all__ = ["Condition", "Evaluator", "Results", "Shift", "conditions_for"]
+__all__ = ["Results", "Shift", "calibrate", "evaluate"]

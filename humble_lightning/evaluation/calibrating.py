@@ -1,47 +1,82 @@
 """Fits a Predictor's temperature, conformal thresholds and gate on calibration rows."""
 
+import copy
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
 from humble_lightning.calibration.gate import deferral_threshold, risk_grid, risk_threshold, rows_needed
-from humble_lightning.core.draws import nearly_equal
-from humble_lightning.core.inputs import Inputs, join_rows, row_count, take_rows, to_device
-from humble_lightning.core.network import Architecture
-from humble_lightning.core.predictor import Predictor
+from humble_lightning.core.adapter import Adapter, as_adapter
+from humble_lightning.core.aims import Aims
+from humble_lightning.core.draws import Draws
+from humble_lightning.core.network import Network
+from humble_lightning.core.predictor import Predictor, Score
 from humble_lightning.core.task import Mixture, Task
-from humble_lightning.errors import HumbleError, check_fraction
+from humble_lightning.core.trees import join_rows, take_rows, to_device
+from humble_lightning.errors import HumbleError
+from humble_lightning.evaluation.reading import batches_for, check_repeatable, inspect_network, peek, uncalibrated
+from humble_lightning.scores import as_score
 
-DEFAULT_DEFERRAL = 0.25
 TUNING_SHARE = 0.25
 
 
-@dataclass(frozen=True)
-class Gate:
-    """What the gate aims at: a share of inputs deferred, or a bound on the error among the answered."""
+@torch.no_grad()
+def calibrate(
+    predictor: Predictor | nn.Module,
+    loader: Iterable[Any],
+    *,
+    score: str | Score | None = None,
+    names: Sequence[str] | None = None,
+    adapter: Adapter | Callable[[Any], Any] | None = None,
+    task: str | None = None,
+    output: str | None = None,
+    ignore_index: int | None = None,
+    **aims: Any,
+) -> Predictor:
+    """Fits a gate, and where they are asked for, a temperature and conformal sets.
 
-    deferral: float | None = None
-    max_risk: float | None = None
-    confidence: float = 0.95
+    Args:
+        predictor: A Predictor, whose draws and settings are kept, or a trained module.
+        loader: Batches of rows that did not train the model and will not test it.
+        score: What the gate ranks by.
+        names: Of the classes or targets.
+        adapter: Describes unusual batches or outputs. For a Predictor, only its ``inputs`` and ``target`` apply.
+        task: The kind of prediction, for a module.
+        output: What the module returns, as for ``UncertaintyMonitor``.
+        ignore_index: The target of rows that have no label.
+        aims: ``deferral``, ``max_risk``, ``confidence``, ``temperature`` and ``conformal``, as for the monitor.
 
-    def __post_init__(self) -> None:
-        if self.deferral is not None and self.max_risk is not None:
-            raise HumbleError("Set either deferral or max_risk, not both: each decides the threshold alone.")
-        if self.deferral is not None:
-            check_fraction("deferral", self.deferral, ends=True)
-        if self.max_risk is not None:
-            check_fraction("max_risk", self.max_risk)
-        check_fraction("confidence", self.confidence)
+    Returns:
+        A new Predictor, whose ``info["calibration"]`` has the outcome. ``predictor`` is left as it was.
 
-    @property
-    def share(self) -> float:
-        """To defer, where no risk is set."""
-        return DEFAULT_DEFERRAL if self.deferral is None else self.deferral
+    >>> rows = [(torch.randn(100, 4), torch.randint(3, (100,)))]
+    >>> calibrate(nn.Linear(4, 3), rows, deferral=0.1).info["calibration"]["deferral_achieved"]
+    0.1
+    """
+    declared = as_adapter(adapter, task=task, output_kind=output, ignore_index=ignore_index)
+    first, loader = peek(loader, "calibration")
+    if not isinstance(predictor, Predictor):
+        predictor = uncalibrated(predictor, declared, first, Aims().updated(**aims))
+    predictor = _renewed(predictor, predictor.aims.updated(**aims), as_score(score), names, declared)
+    _prepare(predictor, next(batches_for(predictor, [first], declared)).inputs)
+    parts = []
+    fingerprints = []
+    for batch in batches_for(predictor, loader, declared):
+        batch, _ = predictor.task.labelled(batch)
+        if len(batch):
+            predictor.inputs.observe(batch)
+            mixture = predictor.observe(batch.inputs)
+            mixture["target"] = predictor.task.targets(batch.target, mixture)
+            parts.append(to_device(batch.select(mixture), "cpu"))
+            fingerprints.append(batch.fingerprints())
+    if not parts:
+        raise HumbleError("The calibration data has no rows with a label.")
+    predictor.calibration_rows = torch.cat(fingerprints)
+    fit_mixture(predictor, join_rows(parts))
+    return predictor
 
 
 def tuning_rows(count: int) -> Tensor:
@@ -52,63 +87,78 @@ def tuning_rows(count: int) -> Tensor:
     return torch.rand(count, generator=torch.Generator().manual_seed(0), dtype=torch.float64) < TUNING_SHARE
 
 
-def promises(task: Task, gate: Gate) -> bool:
-    return task.conformal is not None or gate.max_risk is not None
+def promises(task: Task, aims: Aims) -> bool:
+    """Whether calibration is to give a guarantee."""
+    return task.conformal is not None or aims.max_risk is not None
 
 
-def calibrate(predictor: Predictor, batches: Iterable[tuple[Inputs, Any]], gate: Gate | None = None) -> Predictor:
-    """Calibrates in place on ``(inputs, target)`` batches that neither trained nor will evaluate the model."""
-    parts: list[Mixture] = []
-    for inputs, target in batches:
-        if not parts:
-            inspect_predictor(predictor, to_device(inputs, predictor.device))
-        parts.append(observe_rows(predictor, inputs, target))
-    fit_mixture(predictor, parts, gate or Gate())
-    return predictor
-
-
-@torch.no_grad()
-def observe_rows(predictor: Predictor, inputs: Inputs, target: Any) -> Mixture:
-    predictor.inputs.observe(inputs)
-    mixture = predictor.observe(inputs)
-    return to_device(mixture | {"target": predictor.task.targets(target, mixture)}, "cpu")
-
-
-@torch.no_grad()
-def fit_mixture(predictor: Predictor, parts: list[Mixture], gate: Gate, method_tuned: bool = False) -> None:
-    """Fits on what ``observe_rows`` returned, and records the outcome in ``predictor.info["calibration"]``."""
-    if not parts:
-        raise HumbleError("The calibration data has no rows.")
-    task, rows = predictor.task.cpu(), join_rows(parts)
+def fit_mixture(predictor: Predictor, rows: Mixture) -> None:
+    """Fits in place on a mixture that holds its ``target``, and records the outcome in ``info["calibration"]``."""
+    task = predictor.task.cpu()
+    aims = predictor.aims
+    count = len(rows["target"])
     tuning = held_out = rows
-    if promises(task, gate) and (task.tunes or method_tuned or gate.max_risk is not None):
-        marks = tuning_rows(len(rows["target"]))
-        tuning, held_out = take_rows(rows, marks), take_rows(rows, ~marks)
+    learns_from_labels = task.tunes or predictor.info.get("method_tuned") or aims.max_risk is not None
+    if promises(task, aims) and learns_from_labels:
+        marks = tuning_rows(count)
+        tuning = take_rows(rows, marks)
+        held_out = take_rows(rows, ~marks)
     notes = task.tune(tuning, tuning["target"]) if task.tunes else []
     if task.conformal:
         notes += task.conformalise(held_out, held_out["target"])
-    if gate.max_risk is None:
-        deferral = gate.share
-        predictor.threshold = deferral_threshold(predictor.decide(rows).score, deferral)
+    if aims.max_risk is None:
+        asked = aims.share
+        predictor.threshold = deferral_threshold(predictor.decide(rows).score, asked)
     else:
-        deferral = None
-        notes += _fit_risk_gate(predictor, tuning, held_out, gate.max_risk, gate.confidence)
-    count, achieved = len(rows["target"]), float(predictor.decide(rows).deferred.double().mean())
-    if deferral is not None and abs(achieved - deferral) > min(0.05, max(0.01, 1 / count)):
+        asked = None
+        notes += _fit_risk_gate(predictor, tuning, held_out, aims.max_risk, aims.confidence)
+    achieved = float(predictor.decide(rows).deferred.double().mean())
+    if asked is not None and abs(achieved - asked) > min(0.05, max(0.01, 1 / count)):
         notes.append(
-            f"The gate defers {achieved:.1%} of the {count} calibration rows, not {deferral:.1%}: scores are tied, "
+            f"The gate defers {achieved:.1%} of the {count} calibration rows, not {asked:.1%}: scores are tied, "
             "invalid or too few."
         )
-    predictor.task.to(predictor.device)
+    task.to(predictor.device)
     predictor.info["calibration"] = {
         "rows": count,
-        "deferral_asked": deferral,
+        "deferral_asked": asked,
         "deferral_achieved": achieved,
-        "max_risk": gate.max_risk,
-        "confidence": gate.confidence,
-        "guaranteed": promises(task, gate) and predictor.threshold > -math.inf,
+        "max_risk": aims.max_risk,
+        "confidence": aims.confidence,
+        "guaranteed": promises(task, aims) and predictor.threshold > -math.inf,
         "notes": notes,
     }
+
+
+def _renewed(
+    old: Predictor, aims: Aims, score: str | Score | None, names: Sequence[str] | None, declared: Adapter
+) -> Predictor:
+    """An uncalibrated Predictor with the draws of ``old``."""
+    for setting, given, own in (("task", declared.task, old.task.kind), ("output", declared.output_kind, old.task.output)):
+        if given not in (None, own):
+            raise HumbleError(f"This predictor's {setting} is {own!r}. To change it, calibrate the module itself.")
+    ignore_index = old.task.ignore_index if declared.ignore_index is None else declared.ignore_index
+    names = old.task.names if names is None else [str(name) for name in names]
+    task = old.task.aiming_at(aims, old.task.output, names, ignore_index).to(old.device)
+    return Predictor(_sharing_copy(old.draws), task, score or old.score, aims=aims, info=dict(old.info))
+
+
+def _sharing_copy(draws: Draws) -> Draws:
+    """Draws of the same tensors, which can be moved to another device without the original."""
+    architectures = [part.architecture for part in draws.modules() if isinstance(part, Network)]
+    waiting = [tensor for part in draws.modules() for tensor in getattr(part, "on_host", {}).values()]
+    return copy.deepcopy(draws, {id(shared): shared for shared in (*draws.buffers(), *waiting, *architectures)})
+
+
+def _prepare(predictor: Predictor, inputs: Any) -> None:
+    network = predictor.draws.network
+    task = predictor.task
+    inputs = predictor.placed(inputs)
+    outputs = inspect_network(network.architecture, task, inputs, network.weights)
+    check_repeatable(network.architecture, inputs, network.weights)
+    if task.names is not None and len(task.names) != (needed := task.name_count(outputs)):
+        raise HumbleError(f"The model needs {needed} names, one for each class or target, and got {task.names}.")
+    predictor.draws.prepare(inputs)
 
 
 def _fit_risk_gate(
@@ -128,45 +178,3 @@ def _fit_risk_gate(
         f"Everything is deferred: no threshold could be shown to give {aim}. The model errs too often, or the "
         "calibration set is too small to tell."
     ]
-
-
-@torch.no_grad()
-def inspect_predictor(predictor: Predictor, inputs: Inputs) -> None:
-    """Plans how the draws run, and refuses a module whose answers could not be trusted to repeat."""
-    network, draws = predictor.draws.network, predictor.draws
-    inspect_outputs(network.architecture, predictor.task, take_rows(inputs, slice(16)))
-    draws.prepare(inputs)
-    last = min(3, row_count(inputs) - 1)
-    together, apart = draws(take_rows(inputs, [0, last, last])), draws(take_rows(inputs, [0, 0]))
-    if together.shape[1] != 3:
-        raise HumbleError("The module's inputs and outputs need one row for each example along their first axis.")
-    if not nearly_equal(together[:, 0], apart[:, 0]):
-        raise HumbleError(
-            "The module gives the same input different outputs from call to call, or beside other rows, even in "
-            "evaluation mode, so no threshold would hold. Look for dropout or noise that ignores self.training, and "
-            "for normalisation over the batch."
-        )
-
-
-@torch.no_grad()
-def inspect_outputs(architecture: Architecture, task: Task, inputs: Inputs) -> None:
-    with architecture.evaluating(), _Squashes() as squashes:
-        outputs = architecture.call({}, inputs)
-    task.check_outputs(outputs, any(outputs.data_ptr() == result.data_ptr() for result in squashes.last))
-
-
-class _Squashes(TorchFunctionMode):
-    """Keeps the result of the latest softmax or sigmoid."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.last: list[Tensor] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        if name in ("softmax", "sigmoid"):
-            self.last = [result]
-        elif name.endswith("_") and not name.startswith("_"):
-            self.last = []  # changed in place since
-        return result

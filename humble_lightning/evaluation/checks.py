@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from torch import Tensor
+
 from humble_lightning.evaluation.results import Results
 from humble_lightning.metrics.detection import auroc
 
@@ -11,8 +13,9 @@ LEAST_EPISTEMIC_SHARE = 1e-3
 LEAST_ERRORS = 20
 
 
-def run_checks(results: Results, beats_chance: bool, flat_gradients: list[bool]) -> list[dict[str, str]]:
-    found = [*_model(results, beats_chance), *_attacks(results, flat_gradients)]
+def run_checks(results: Results, beats_chance: bool, masked_rows: list[bool]) -> list[dict[str, str]]:
+    """Each finding's ``check`` and ``message``. ``masked_rows`` says of each probed row whether it hid its gradient."""
+    found = [*_model(results, beats_chance), *_attacks(results, masked_rows)]
     return [{"check": name, "message": message} for name, message in found]
 
 
@@ -33,20 +36,24 @@ def _model(results: Results, beats_chance: bool) -> Iterator[tuple[str, str]]:
             yield "invalid", f"{message} They count as deferred and wrong, and are left out of the means and the ECE."
 
 
-def _attacks(results: Results, flat_gradients: list[bool]) -> Iterator[tuple[str, str]]:
+def _attacks(results: Results, masked_rows: list[bool]) -> Iterator[tuple[str, str]]:
     masked = "Gradients are masked: {}. The direct attacks' figures flatter the model."
-    if sum(flat_gradients) > len(flat_gradients) / 4:
-        yield "masked", masked.format(f"{sum(flat_gradients)} of {len(flat_gradients)} rows tried have none")
+    if sum(masked_rows) > len(masked_rows) / 4:
+        yield "masked", masked.format(f"{sum(masked_rows)} of {len(masked_rows)} rows tried have none, or a false one")
     for name, transfer in results.under("transfer").items():
-        clean, attacked = results.estimate("clean", "deferral"), results.estimate(name, "deferral")
+        clean = results.estimate("clean", "deferral")
+        attacked = results.estimate(name, "deferral")
         if attacked.high < clean.low:
             message = f"Deferral falls from {clean.value:.1%} to {attacked.value:.1%} under the {name} attack"
             yield "deferral", f"{message}: the model grows more sure of itself when it is attacked."
         for direct, condition in (results.under("pgd") | results.under("adaptive")).items():
             if all(condition["settings"][key] == transfer["settings"][key] for key in ("epsilon", "norm")):
-                pairs = list(
-                    zip(results.rows[name]["wrong"].tolist(), results.rows[direct]["wrong"].tolist(), strict=False)
-                )
-                lead, differing = sum(a - b for a, b in pairs), sum(a != b for a, b in pairs)
-                if lead > 2 * differing**0.5:
+                if _errs_more(results.rows[name]["wrong"], results.rows[direct]["wrong"]):
                     yield "masked", masked.format(f"{name} causes more errors than {direct}, which sees the weights")
+
+
+def _errs_more(first: Tensor, second: Tensor) -> bool:
+    """McNemar's test, on the rows that both have."""
+    count = min(len(first), len(second))
+    differences = first[:count].double() - second[:count].double()
+    return bool(differences.sum() > 2 * differences.square().sum().sqrt())

@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from humble_lightning.attacks import PGD
-from humble_lightning.core.inputs import Inputs
 from humble_lightning.core.predictor import Predictor
+from humble_lightning.core.trees import Inputs
+from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.shifts import Shift
 
 ATTACKS = ("transfer", "pgd", "adaptive")
@@ -26,7 +27,22 @@ class Condition:
     rows: int | None = None
 
 
+def as_attacks(attacks: PGD | Sequence[PGD]) -> list[PGD]:
+    """One attack or several, as a list."""
+    listed = [attacks] if isinstance(attacks, PGD) else list(attacks)
+    if strays := [attack for attack in listed if not isinstance(attack, PGD)]:
+        raise HumbleError(f"attacks takes objects such as PGD(epsilon=2 / 255), not {strays[0]!r}.")
+    return listed
+
+
+def as_shifts(shifts: str | Shift | Sequence[str | Shift]) -> list[Shift]:
+    """One shift or several, by name or not, as a list."""
+    listed = [shifts] if isinstance(shifts, str | Shift) else shifts
+    return [Shift(shift) if isinstance(shift, str) else shift for shift in listed]
+
+
 def conditions_for(predictor: Predictor, attacks: Sequence[PGD] = (), shifts: Sequence[Shift] = ()) -> list[Condition]:
+    """The clean condition first, then one for each budget of each attack and each severity of each shift."""
     conditions = {"clean": Condition("clean", "clean")}
     for attack in attacks:
         attack.prepare(predictor)
@@ -36,9 +52,8 @@ def conditions_for(predictor: Predictor, attacks: Sequence[PGD] = (), shifts: Se
             conditions[name] = Condition(name, variant.condition, variant.settings(), alter, variant.rows)
     for shift in shifts:
         for severity in shift.severities:
-            name = (
-                shift.name if severity == shift.severities[len(shift.severities) // 2] else f"{shift.name}_{severity}"
-            )
+            is_middle = severity == shift.severities[len(shift.severities) // 2]
+            name = shift.name if is_middle else f"{shift.name}_{severity}"
             settings = {"shift": shift.name, "severity": severity}
             conditions[name] = Condition(name, "shift", settings, functools.partial(_shifted, shift, severity))
     return list(conditions.values())
@@ -46,7 +61,8 @@ def conditions_for(predictor: Predictor, attacks: Sequence[PGD] = (), shifts: Se
 
 def attack_name(threat: str, settings: dict[str, Any], taken: Collection[str]) -> str:
     """The first of its kind has the plain name; later ones add their norm and budget."""
-    detailed = f"{threat}{'_l2' * (settings['norm'] == 'l2')}_eps{settings['epsilon']:.3g}"
+    norm = "_l2" if settings["norm"] == "l2" else ""
+    detailed = f"{threat}{norm}_eps{settings['epsilon']:.3g}"
     numbered = (f"{detailed}_{number}" for number in range(2, len(taken) + 2))
     return next(name for name in (threat, detailed, *numbered) if name not in taken)
 

@@ -1,23 +1,26 @@
 """Feeds test batches through every condition, and turns the scorecards into results."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from humble_lightning import metrics as m
+from humble_lightning import metrics
 from humble_lightning.attacks import PGD
-from humble_lightning.core.digests import digest, row_fingerprints
-from humble_lightning.core.inputs import Inputs, join_rows, row_count, take_rows, to_device
+from humble_lightning.core.batch import Batch
+from humble_lightning.core.digests import digest
 from humble_lightning.core.predictor import Predictor
+from humble_lightning.core.task import Measures
+from humble_lightning.core.trees import Rows, join_rows, take_rows, to_device
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.checks import run_checks
 from humble_lightning.evaluation.conditions import ATTACKS, Condition, attack_name, conditions_for
 from humble_lightning.evaluation.gallery import Gallery
 from humble_lightning.evaluation.results import Results
-from humble_lightning.evaluation.scorecards import Rows, Scorecard
+from humble_lightning.evaluation.scorecard import Scorecard, gate_measures
 from humble_lightning.evaluation.shifts import Shift
 from humble_lightning.metrics.deferral import worst_case
 
@@ -32,129 +35,182 @@ class Tally:
 
     cards: dict[str, Scorecard]
     gallery: Gallery = field(default_factory=Gallery)
-    flat: list[bool] = field(default_factory=list)
+    #: For each probed row, whether its gradient is masked.
+    masked: list[bool] = field(default_factory=list)
+    #: Why the saved Predictor would refuse some of the inputs.
+    refusal: str | None = None
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: Tally) -> None:
+        """Adds another process's."""
         for name, card in other.cards.items():
             self.cards[name].merge(card)
         self.gallery.merge(other.gallery)
-        self.flat += other.flat
+        self.masked += other.masked
+        self.refusal = self.refusal or other.refusal
 
 
 class Evaluator:
-    """Evaluates a calibrated Predictor on one data set, keeping a few numbers for each row."""
+    """Evaluates a Predictor on one data set, batch by batch, keeping a few numbers for each row."""
 
     def __init__(self, predictor: Predictor, attacks: Sequence[PGD] = (), shifts: Sequence[Shift] = ()) -> None:
-        self.predictor, self.conditions = predictor, conditions_for(predictor, attacks, shifts)
-        self._direct = next((attack for attack in attacks if attack.condition != "transfer"), None)
-        self._tally = Tally({condition.name: Scorecard.of(predictor.task) for condition in self.conditions})
+        self.predictor = predictor
+        self.conditions = conditions_for(predictor, attacks, shifts)
+        self._direct_attack = next((attack for attack in attacks if attack.condition != "transfer"), None)
+        self._tally = Tally({condition.name: Scorecard() for condition in self.conditions})
         self._pending: dict[str, list[Rows]] = {condition.name: [] for condition in self.conditions}
-        self._seen = self._waiting = 0
+        self._rows_seen = 0
+        self._numbers_pending = 0
 
     @torch.no_grad()
-    def update(self, inputs: Inputs, target: Any, positions: Tensor | None = None) -> Tensor:
-        """``positions`` are the rows' places in the whole data set. Returns the rows' fingerprints."""
-        predictor, count = self.predictor, row_count(inputs)
-        positions = torch.arange(self._seen, self._seen + count) if positions is None else positions
-        self._seen += count
-        clean = predictor.observe(inputs)
-        target, fingerprints = predictor.task.targets(target, clean), row_fingerprints(inputs)
-        known = {"target": target, "position": positions, "fingerprint": fingerprints}
-        for condition in self.conditions:
-            rows = slice(count if condition.rows is None else int((positions < condition.rows).sum()))
-            if rows.stop:
-                altered = condition.alter(take_rows(inputs, rows), target[rows])
-                mixture = clean if condition.threat == "clean" else predictor.observe(altered)
-                self._pending[condition.name].append(mixture | take_rows(known, rows))
-                self._waiting += sum(values.numel() for values in mixture.values())
-        if self._tally.gallery.suits(inputs):
-            self._tally.gallery.offer(inputs, positions, predictor.decide(clean), predictor.task.wrong(clean, target))
-        if self._direct and (probe := slice(int((positions < GRADIENT_PROBE_ROWS).sum()))).stop:
-            self._tally.flat += self._direct.flat_rows(predictor, take_rows(inputs, probe), target[probe]).tolist()
-        if self._waiting > PENDING_LIMIT:
+    def update(self, batch: Batch, positions: Tensor | None = None) -> None:
+        """Measures one batch. ``positions`` are its rows' places in the whole data set; by default, the next ones."""
+        predictor = self.predictor
+        if positions is None:
+            positions = torch.arange(self._rows_seen, self._rows_seen + len(batch))
+        self._rows_seen += len(batch)
+        batch, labelled = predictor.task.labelled(batch)
+        positions = positions[labelled]
+        if not len(positions):
+            return
+        self._check_inputs(batch)
+        clean = predictor.observe(batch.inputs)
+        batch = dataclasses.replace(batch, target=predictor.task.targets(batch.target, clean))
+        clean = batch.select(clean)
+        known = {"target": batch.select(batch.target), "position": positions, "fingerprint": batch.fingerprints()}
+        self._keep("clean", clean | known)
+        for condition in self.conditions[1:]:
+            if count := _count_before(positions, condition.rows):
+                part = batch.take(slice(count))
+                mixture = part.select(predictor.observe(condition.alter(part.inputs, part.target)))
+                self._keep(condition.name, mixture | take_rows(known, slice(count)))
+        if (images := Gallery.images_of(batch)) is not None:
+            wrong = predictor.task.wrong(clean, batch.target)
+            self._tally.gallery.offer(images, positions, predictor.decide(clean), wrong)
+        if self._direct_attack and (count := _count_before(positions, GRADIENT_PROBE_ROWS)):
+            part = batch.take(slice(count))
+            masked = self._direct_attack.masked_rows(predictor, part.inputs, part.target)
+            self._tally.masked += part.select(masked).tolist()
+        if self._numbers_pending > PENDING_LIMIT:
             self.tally()
-        return fingerprints
 
     @torch.no_grad()
     def tally(self) -> Tally:
+        """All that has been measured so far."""
+        task = self.predictor.task
         for name, parts in self._pending.items():
             if parts:
                 rows = join_rows(parts)
-                prediction, wrong = self.predictor.decide(rows), self.predictor.task.wrong(rows, rows["target"])
+                outcome = (self.predictor.decide(rows), rows["target"], task.wrong(rows, rows["target"]))
                 columns = {column: rows[column] for column in ("position", "fingerprint")}
-                self._tally.cards[name].update(*to_device((prediction, rows["target"], wrong), "cpu"), **columns)
+                self._tally.cards[name].update(task, *to_device((*outcome, columns), "cpu"))
                 parts.clear()
-        self._waiting = 0
+        self._numbers_pending = 0
         return self._tally
 
     def results(self, others: Iterable[Tally] = (), unfamiliar: Rows | None = None, **about: Any) -> Results:
         """``others`` come from other processes, and ``unfamiliar`` from ``unfamiliar_rows``. Call it once."""
-        tally, predictor = self.tally(), self.predictor
+        predictor = self.predictor
+        task = predictor.task
+        tally = self.tally()
         for other in others:
             tally.merge(other)
-        card = tally.cards["clean"]
-        if not card.parts:
+        if not tally.cards["clean"].parts:
             raise HumbleError("The evaluation data has no rows.")
-        rows = {condition.name: tally.cards[condition.name].rows() for condition in self.conditions}
-        cards, conditions = dict(tally.cards), list(self.conditions)
-        for condition, worst in _worst_cases(self.conditions, rows):
-            cards[condition.name] = Scorecard.of(predictor.task)
-            cards[condition.name].update_gate(worst["wrong"], worst["deferred"])
-            rows[condition.name] = worst
+        conditions = [condition for condition in self.conditions if tally.cards[condition.name].parts]
+        cards = dict(tally.cards)
+        rows = {condition.name: cards[condition.name].rows() for condition in conditions}
+        clean = rows["clean"]
+
+        def add(condition: Condition, its_rows: Rows, measures: Measures) -> None:
             conditions.append(condition)
+            rows[condition.name] = its_rows
+            cards[condition.name] = Scorecard()
+            cards[condition.name].feed(measures)
+
+        for condition, worst in list(_worst_cases(conditions, rows)):
+            add(condition, worst, gate_measures(worst["wrong"], worst["deferred"]))
         if unfamiliar is not None:
-            cards["ood"], rows["ood"] = Scorecard.of(predictor.task), unfamiliar
-            _detect(cards["ood"], rows["clean"], unfamiliar)
-            conditions.append(Condition("ood", "ood", {"data": digest(unfamiliar["fingerprint"])}))
+            condition = Condition("ood", "ood", {"data": digest(unfamiliar["fingerprint"])})
+            add(condition, unfamiliar, _detection_measures(clean, unfamiliar))
         summary = about | {
+            "task": task.kind,
+            "adapter": predictor.info.get("adapter"),
             "draws": predictor.draws.count,
             "score": predictor.score_name,
             "threshold": predictor.threshold,
-            "temperature": getattr(predictor.task, "temperature", None),
+            "temperature": getattr(task, "temperature", None),
             "calibration": predictor.info.get("calibration"),
-            "data": digest([rows["clean"]["fingerprint"], rows["clean"]["target"]]),
-            "headline": card.headline,
-            "error_name": card.error_name,
-            "reliability": card.reliability(rows["clean"]),
-            "conditions": {c.name: _describe(c, cards[c.name], rows[c.name]) for c in conditions},
+            "data": digest([clean["fingerprint"], clean["target"]]),
+            "headline": task.headline,
+            "error_name": task.error_name,
+            "wrong_means": task.wrong_means,
+            "reliability": task.reliability(clean),
+            "conditions": {each.name: _describe(each, cards[each.name], rows[each.name]) for each in conditions},
         }
-        results = Results(summary, rows, tally.gallery.captioned(card, rows["clean"], predictor.task.names))
-        summary["checks"] = run_checks(results, card.beats_chance(rows["clean"]), tally.flat)
+        results = Results(summary, rows, tally.gallery.captioned(task, clean))
+        summary["checks"] = run_checks(results, task.beats_chance(clean), tally.masked)
+        if tally.refusal:
+            results.warn("inputs", [f"Some rows are unlike the calibration rows, and would be refused. {tally.refusal}"])
         return results
+
+    def _keep(self, condition: str, rows: Rows) -> None:
+        self._pending[condition].append(rows)
+        self._numbers_pending += sum(values.numel() for values in rows.values())
+
+    def _check_inputs(self, batch: Batch) -> None:
+        try:
+            self.predictor.inputs.check(batch.inputs)
+        except HumbleError as error:
+            self._tally.refusal = self._tally.refusal or str(error)
 
 
 @torch.no_grad()
-def unfamiliar_rows(predictor: Predictor, batches: Iterable[Inputs]) -> Rows:
+def unfamiliar_rows(predictor: Predictor, batches: Iterable[Batch]) -> Rows:
+    """The score, the decision and the uncertainty of each input. They need no target."""
     parts = []
-    for inputs in batches:
-        answer = predictor.decide(predictor.observe(inputs))
-        split = {
-            name: getattr(answer, name).reshape(len(answer.score), -1).sum(1) for name in ("aleatoric", "epistemic")
+    for batch in batches:
+        answer = predictor.decide(predictor.observe(batch.inputs))
+        count = len(answer.score)
+        rows = {
+            "aleatoric": answer.aleatoric.reshape(count, -1).sum(1),
+            "epistemic": answer.epistemic.reshape(count, -1).sum(1),
+            "score": answer.score,
+            "deferred": answer.deferred,
+            "fingerprint": dataclasses.replace(batch, size=count).fingerprints(),
         }
-        rows = split | {"score": answer.score, "deferred": answer.deferred, "fingerprint": row_fingerprints(inputs)}
         parts.append(to_device(rows, "cpu"))
     if not parts:
         raise HumbleError("The out-of-distribution data has no rows.")
     return join_rows(parts)
 
 
-def _detect(card: Scorecard, familiar: Rows, unfamiliar: Rows) -> None:
+def _count_before(positions: Tensor, limit: int | None) -> int:
+    return len(positions) if limit is None else int((positions < limit).sum())
+
+
+def _detection_measures(familiar: Rows, unfamiliar: Rows) -> Measures:
     scores = torch.cat([familiar["score"], unfamiliar["score"]])
     flags = torch.arange(len(scores)) >= len(familiar["score"])
-    card.feed("auroc", m.DetectionAUROC, scores, flags)
-    card.feed("fpr95", m.FPRAt95, scores, flags)
-    card.feed("deferral", m.DeferralRate, unfamiliar["deferred"])
+    return {
+        "auroc": (metrics.DetectionAUROC, scores, flags),
+        "fpr95": (metrics.FPRAt95, scores, flags),
+        "deferral": (metrics.DeferralRate, unfamiliar["deferred"]),
+    }
 
 
-def _worst_cases(conditions: list[Condition], rows: dict[str, Rows]) -> Iterable[tuple[Condition, Rows]]:
+def _worst_cases(conditions: list[Condition], rows: dict[str, Rows]) -> Iterator[tuple[Condition, Rows]]:
     """For each budget, every row's worst outcome when clean or under any attack within it, on the rows all share."""
-    attacks, names = [condition for condition in conditions if condition.threat in ATTACKS], ["clean"]
-    for norm, epsilon in dict.fromkeys((c.settings["norm"], c.settings["epsilon"]) for c in attacks):
-        within = [c for c in attacks if c.settings["norm"] == norm and c.settings["epsilon"] <= epsilon]
+    attacks = [condition for condition in conditions if condition.threat in ATTACKS]
+    names = ["clean"]
+    for norm, epsilon in dict.fromkeys((each.settings["norm"], each.settings["epsilon"]) for each in attacks):
+        within = [each for each in attacks if each.settings["norm"] == norm and each.settings["epsilon"] <= epsilon]
         parts = [rows["clean"], *(rows[condition.name] for condition in within)]
         count = min(len(part["wrong"]) for part in parts)
-        wrong, deferred = worst_case(*(torch.stack([part[c][:count] for part in parts]) for c in ("wrong", "deferred")))
-        settings = {"epsilon": epsilon, "norm": norm, "attacks": [{"threat": c.threat} | c.settings for c in within]}
+        all_wrong = torch.stack([part["wrong"][:count] for part in parts])
+        all_deferred = torch.stack([part["deferred"][:count] for part in parts])
+        wrong, deferred = worst_case(all_wrong, all_deferred)
+        described = [{"threat": each.threat} | each.settings for each in within]
+        settings = {"epsilon": epsilon, "norm": norm, "attacks": described}
         names.append(attack_name("worst", settings, names))
         yield Condition(names[-1], "worst", settings), {"wrong": wrong, "deferred": deferred}
 

@@ -1,57 +1,74 @@
 """Thumbnails of the most doubtful images and of the most confident errors."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from humble_lightning.core.inputs import Inputs, first_tensor
-from humble_lightning.core.task import Prediction
-from humble_lightning.evaluation.scorecards import Rows, Scorecard
+from humble_lightning.core.batch import Batch
+from humble_lightning.core.task import Prediction, Task
+from humble_lightning.core.trees import Rows, tensors_in
 
 SIZE = 12
 SIDE = 96
 
 
+class _Entry(NamedTuple):
+    rank: float
+    position: int
+    thumbnail: Tensor
+
+
 class Gallery:
+    """Keeps the ``SIZE`` most telling images of each kind, of all that it is offered."""
+
     def __init__(self) -> None:
-        self.shelves: dict[str, list[tuple[float, int, Tensor]]] = {"deferred": [], "confidently_wrong": []}
+        self.entries: dict[str, list[_Entry]] = {"deferred": [], "confidently_wrong": []}
 
     @staticmethod
-    def suits(inputs: Inputs) -> bool:
-        return (images := first_tensor(inputs)).ndim == 4 and images.shape[1] in (1, 3)
+    def images_of(batch: Batch) -> Tensor | None:
+        """The batch's first input, if it is a grey or colour image for each row."""
+        first = tensors_in(batch.inputs)[0] if batch.cuttable else torch.empty(0)
+        return first if first.ndim == 4 and first.shape[1] in (1, 3) else None
 
-    def offer(self, inputs: Inputs, positions: Tensor, prediction: Prediction, wrong: Tensor) -> None:
-        score, deferred = prediction.score.nan_to_num(nan=math.inf), prediction.deferred
+    def offer(self, images: Tensor, positions: Tensor, prediction: Prediction, wrong: Tensor) -> None:
+        """Takes those of a batch's images that rank among the first."""
+        score = prediction.score.nan_to_num(nan=math.inf)
+        deferred = prediction.deferred
         for name, rank, wanted in (("deferred", -score, deferred), ("confidently_wrong", score, wrong & ~deferred)):
-            shelf = self.shelves[name]
-            rows = (wanted & (rank < (shelf[-1][0] if len(shelf) == SIZE else math.inf))).nonzero()[:, 0]
+            kept = self.entries[name]
+            bar = kept[-1].rank if len(kept) == SIZE else math.inf
+            rows = (wanted & (rank < bar)).nonzero()[:, 0]
             for row in rows[rank[rows].argsort(stable=True)[:SIZE]].tolist():
-                shelf.append((float(rank[row]), int(positions[row]), _thumbnail(first_tensor(inputs)[row])))
-            _trim(shelf)
+                kept.append(_Entry(float(rank[row]), int(positions[row]), _thumbnail(images[row])))
+            _trim(kept)
 
-    def merge(self, other: "Gallery") -> None:
-        for name, shelf in self.shelves.items():
-            shelf += other.shelves[name]
-            _trim(shelf)
+    def merge(self, other: Gallery) -> None:
+        """Adds another process's."""
+        for name, kept in self.entries.items():
+            kept += other.entries[name]
+            _trim(kept)
 
-    def captioned(self, card: Scorecard, rows: Rows, names: list[str] | None) -> dict[str, list[tuple[str, Tensor]]]:
-        def caption(position: int) -> str:
-            return card.caption(rows, int(torch.searchsorted(rows["position"], position)), names)
+    def captioned(self, task: Task, rows: Rows) -> dict[str, list[tuple[str, Tensor]]]:
+        """For each kind that has any, the captions and thumbnails."""
 
-        return {name: [(caption(at), image) for _, at, image in shelf] for name, shelf in self.shelves.items() if shelf}
+        def caption(entry: _Entry) -> str:
+            return task.caption(rows, int(torch.searchsorted(rows["position"], entry.position)))
+
+        return {name: [(caption(each), each.thumbnail) for each in kept] for name, kept in self.entries.items() if kept}
 
 
-def _trim(shelf: list[tuple[float, int, Tensor]]) -> None:
-    shelf[:] = sorted(shelf, key=lambda entry: entry[:2])[:SIZE]
+def _trim(entries: list[_Entry]) -> None:
+    entries[:] = sorted(entries, key=lambda entry: (entry.rank, entry.position))[:SIZE]
 
 
 def _thumbnail(image: Tensor) -> Tensor:
     image = image.detach().float().nan_to_num()
     if (side := max(image.shape[1:])) > SIDE:
-        image = F.adaptive_avg_pool2d(
-            image, (max(1, image.shape[1] * SIDE // side), max(1, image.shape[2] * SIDE // side))
-        )
-    low, high = min(0.0, float(image.min())), max(1.0, float(image.max()))  # the loader may have normalised it
+        image = F.adaptive_avg_pool2d(image, [max(1, length * SIDE // side) for length in image.shape[1:]])  # type: ignore[arg-type]
+    # The loader may have normalised it.
+    low = min(0.0, float(image.min()))
+    high = max(1.0, float(image.max()))
     return ((image - low) / (high - low)).cpu()

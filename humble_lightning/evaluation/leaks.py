@@ -1,18 +1,14 @@
 """Notices rows that appear in two splits, by their fingerprints."""
 
-import contextlib
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from humble_lightning.core.adapter import Adapter
-from humble_lightning.core.digests import row_fingerprints
-from humble_lightning.core.inputs import row_count
+from humble_lightning.core.batch import Batch
 from humble_lightning.errors import HumbleError
 
 TRAINING_SAMPLE = 4096
-REFUSED_SHARE, NOTED_SHARE = 0.2, 0.02
+REFUSED_SHARE = 0.2
+NOTED_SHARE = 0.02
 
 
 def shared_rows(rows: Tensor, sample: Tensor, total: int | None = None) -> float:
@@ -23,9 +19,67 @@ def shared_rows(rows: Tensor, sample: Tensor, total: int | None = None) -> float
     if not len(rows) or not len(sample):
         return 0.0
     natural = max(_repeats(sample), _repeats(rows) * min(1, len(sample) / len(rows)))
-    found = float(torch.isin(rows, sample).double().mean())
+    excess = float(torch.isin(rows, sample).double().mean()) - natural
     noise = 4 * (natural * (1 - natural) * (1 / len(rows) + 2 / len(sample))) ** 0.5 + 2 / len(rows)
-    return min(1.0, (found - natural) * max(1, (total or 0) / len(sample))) if found - natural > noise else 0.0
+    if excess <= noise:
+        return 0.0
+    return min(1.0, excess * max(1, (total or 0) / len(sample)))
+
+
+def check_test_rows(test: Tensor, calibration: Tensor, trusted: bool) -> list[str]:
+    """Refuses test rows many of which calibrated, or that hold most of those, and returns a note on a few."""
+    share = shared_rows(test, calibration)
+    if share:
+        share = max(share, shared_rows(calibration, test))
+    return _judge_overlap(share, "test", "calibration", trusted)
+
+
+class FitRecord:
+    """What a fit saw of its data, which travels in checkpoints.
+
+    Args:
+        training: The fingerprints of the first training rows.
+        total: The number of training rows.
+        validation: The fingerprints of the validation rows.
+        classes: The names of the training set's classes, in the order of their indices.
+    """
+
+    def __init__(
+        self,
+        training: Tensor | None = None,
+        total: int = 0,
+        validation: Tensor | None = None,
+        classes: list[str] | None = None,
+    ) -> None:
+        empty = torch.empty(0, dtype=torch.int64)
+        self.training = empty if training is None else training.cpu()
+        self.total = total
+        self.validation = empty if validation is None else validation.cpu()
+        self.classes = classes
+
+    def begin(self, classes: list[str] | None) -> None:
+        """Starts on a fit's first epoch."""
+        self.training = self.training[:0]
+        self.total = 0
+        self.classes = classes
+
+    def add_training(self, batch: Batch, ranks: int) -> None:
+        """Takes each batch of one epoch."""
+        self.total += len(batch) * ranks
+        if len(self.training) < TRAINING_SAMPLE:
+            self.training = torch.cat([self.training, batch.fingerprints()])
+
+    def check(self, rows: Tensor, name: str, trusted: bool) -> list[str]:
+        """Refuses rows many of which were trained on, and returns a note on a few."""
+        return _judge_overlap(shared_rows(rows, self.training, self.total), name, "training", trusted)
+
+    def check_same_validation(self, rows: Tensor) -> None:
+        """Refuses validation rows that are not the fit's."""
+        if len(self.validation) and torch.isin(self.validation, rows).double().mean() < 0.75:
+            raise HumbleError(
+                "The validation rows are not those of the fit, so they may have been trained on. Seed the split and "
+                "keep random augmentation out of validation, or pass UncertaintyMonitor(calibration=loader)."
+            )
 
 
 def _repeats(rows: Tensor) -> float:
@@ -33,8 +87,7 @@ def _repeats(rows: Tensor) -> float:
     return float(counts[counts > 1].sum()) / len(rows)
 
 
-def judge_overlap(share: float, first: str, second: str, trusted: bool) -> list[str]:
-    """Refuses a large overlap, and returns a note on a small one."""
+def _judge_overlap(share: float, first: str, second: str, trusted: bool) -> list[str]:
     finding = f"About {share:.0%} of the {first} rows are also {second} rows"
     if share > REFUSED_SHARE and not trusted:
         raise HumbleError(
@@ -43,31 +96,3 @@ def judge_overlap(share: float, first: str, second: str, trusted: bool) -> list[
             "inputs are natural in this data."
         )
     return [f"{finding}, which flatters the figures."] if share > NOTED_SHARE else []
-
-
-class FitRecord:
-    """The fingerprints of the first training rows and of the validation rows, which travel in checkpoints."""
-
-    def __init__(self, training: Tensor | None = None, total: int = 0, validation: Tensor | None = None) -> None:
-        empty = torch.empty(0, dtype=torch.int64)
-        self.training = empty if training is None else training.cpu()
-        self.validation = empty if validation is None else validation.cpu()
-        self.total = total
-
-    def add_training(self, adapter: Adapter, batch: Any, module: nn.Module, ranks: int) -> None:
-        """Takes each batch of one epoch."""
-        with contextlib.suppress(HumbleError):  # training batches may have a form of their own
-            inputs, _ = adapter.split(batch, module)
-            self.total += row_count(inputs) * ranks
-            if len(self.training) < TRAINING_SAMPLE:
-                self.training = torch.cat([self.training, row_fingerprints(inputs)])
-
-    def check(self, rows: Tensor, name: str, trusted: bool) -> list[str]:
-        return judge_overlap(shared_rows(rows, self.training, self.total), name, "training", trusted)
-
-    def check_same_validation(self, rows: Tensor) -> None:
-        if len(self.validation) and torch.isin(self.validation, rows).double().mean() < 0.75:
-            raise HumbleError(
-                "The validation rows are not those of the fit, so they may have been trained on. Seed the split and "
-                "keep random augmentation out of validation, or pass UncertaintyMonitor(calibration=loader)."
-            )

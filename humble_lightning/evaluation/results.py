@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,80 +10,136 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from humble_lightning.core.plain import plain
 from humble_lightning.errors import HumbleError
 from humble_lightning.files import atomic, check_version, existing, read_tensors
 from humble_lightning.metrics.intervals import Estimate
+from humble_lightning.tasks import task_classes
 
 FORMAT = "humble-lightning results"
-VERSION = 1
-SUMMARY, ROWS = "results.json", "rows.pt"
+VERSION = 2
+SUMMARY = "results.json"
+ROWS = "rows.pt"
 
 
 @dataclass
 class Results:
-    """``summary`` holds plain values; ``rows`` holds a few numbers for each row under each condition."""
+    """What one evaluation found. ``results["clean/risk"]`` is one figure, by its condition and metric.
+
+    Attributes:
+        summary: Plain values: every metric with its interval, the gate, and the checks' findings.
+        rows: For each condition, a few numbers for each row.
+        galleries: Captioned thumbnails, which are not saved.
+        folder: Where it was saved to or loaded from.
+    """
 
     summary: dict[str, Any]
     rows: dict[str, dict[str, Tensor]]
     galleries: dict[str, list[tuple[str, Tensor]]] = field(default_factory=dict)
     folder: Path | None = None
 
+    def __getitem__(self, key: str) -> float:
+        condition, _, metric = key.partition("/")
+        if metric not in self.conditions.get(condition, {}).get("metrics", {}):
+            raise KeyError(f"There is no figure {key!r}. The figures are {', '.join(self.keys())}.")
+        return self.estimate(condition, metric).value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def keys(self) -> list[str]:
+        """The name of every figure, as ``condition/metric``."""
+        return [f"{name}/{metric}" for name, condition in self.conditions.items() for metric in condition["metrics"]]
+
+    @property
+    def fingerprints(self) -> Tensor:
+        """Of the rows that were evaluated."""
+        return self.rows["clean"]["fingerprint"]
+
     @property
     def name(self) -> str:
+        """What reports call the run."""
         return self.summary["name"]
 
     @property
     def conditions(self) -> dict[str, dict[str, Any]]:
+        """For each condition by name, its threat, settings, number of rows and metrics."""
         return self.summary["conditions"]
 
     @property
     def warnings(self) -> list[str]:
+        """The notes of calibration and the findings of the checks."""
         notes = (self.summary["calibration"] or {}).get("notes", [])
         return [*notes, *(check["message"] for check in self.summary["checks"])]
 
+    def warn(self, check: str, messages: Iterable[str]) -> None:
+        """Adds what a further check found."""
+        self.summary["checks"] += [{"check": check, "message": message} for message in messages]
+
     def under(self, threat: str) -> dict[str, dict[str, Any]]:
+        """The conditions of one threat, such as ``pgd``."""
         return {name: condition for name, condition in self.conditions.items() if condition["threat"] == threat}
 
     def estimate(self, condition: str, metric: str) -> Estimate:
+        """One figure with its 95% interval."""
         parts = self.conditions[condition]["metrics"][metric]
         return Estimate(**{name: math.nan if value is None else float(value) for name, value in parts.items()})
 
     def scalars(self, stage: str) -> dict[str, float]:
-        return {
-            f"{stage}_{name}/{metric}": self.estimate(name, metric).value
-            for name, condition in self.conditions.items()
-            for metric in condition["metrics"]
-        }
+        """Every figure under the key that loggers get."""
+        return {f"{stage}_{key}": self[key] for key in self}
 
-    def save(self, folder: Path) -> None:
-        """The summary is written last, so a folder that has one is complete."""
+    def save(self, folder: str | Path) -> None:
+        """Writes two files. The summary comes last, so a folder that has one is complete."""
+        folder = Path(folder)
         with atomic(folder / ROWS) as scratch:
             torch.save(self.rows, scratch)
-        write_json(folder / SUMMARY, {"format": FORMAT, "version": VERSION} | self.summary)
+        write_json(folder / SUMMARY, self.summary | {"format": FORMAT, "version": VERSION})
         self.folder = folder
 
     @classmethod
-    def load(cls, path: str | Path) -> "Results":
-        """From a results file, or a folder with exactly one below it."""
-        path = existing(path, "run")
-        found = (
-            [path] if path.is_file() else [path / SUMMARY] if (path / SUMMARY).exists() else sorted(path.rglob(SUMMARY))
-        )
-        if len(found) != 1:
-            advice = f"Name one of: {', '.join(str(file.parent) for file in found)}" if found else "Test the run first"
-            raise HumbleError(f"{path} holds {len(found)} results. {advice}.")
+    def load(cls, path: str | Path) -> Results:
+        """From a results file of any released version, or a folder with exactly one below it."""
+        file = _summary_file(existing(path, "run"))
         try:
-            summary = json.loads(found[0].read_bytes())
+            summary = json.loads(file.read_bytes())
         except ValueError:
             summary = None
         if not isinstance(summary, dict) or summary.get("format") != FORMAT:
-            raise HumbleError(f"{found[0]} is not a results file.")
-        check_version(str(found[0]), summary.get("version"), VERSION)
-        return cls(summary, read_tensors(found[0].with_name(ROWS), "file of rows"), folder=found[0].parent)
+            raise HumbleError(f"{file} is not a results file.")
+        check_version(str(file), summary.get("version"), VERSION)
+        rows = read_tensors(file.with_name(ROWS), "file of rows")
+        if summary["version"] == 1:
+            summary = _from_version_1(summary, rows)
+        return cls(summary, rows, folder=file.parent)
+
+
+def _summary_file(path: Path) -> Path:
+    for candidate in (path, path / SUMMARY):
+        if candidate.is_file():
+            return candidate
+    found = sorted(path.rglob(SUMMARY))
+    if len(found) != 1:
+        advice = f"Name one of: {', '.join(str(file.parent) for file in found)}" if found else "Test the run first"
+        raise HumbleError(f"{path} holds {len(found)} results. {advice}.")
+    return found[0]
+
+
+def _from_version_1(summary: dict[str, Any], rows: dict[str, dict[str, Tensor]]) -> dict[str, Any]:
+    """Version 2 names its task. The reliability diagram of version 1 lacked some rows or all, so it is made again."""
+    task: Any = task_classes()["regression" if "rmse" in summary["headline"] else "classification"]
+    return summary | {
+        "version": 2,
+        "task": task.kind,
+        "adapter": None,
+        "wrong_means": task.wrong_means,
+        "reliability": task().reliability(rows["clean"]),
+    }
 
 
 def write_json(path: Path, content: Any) -> None:
     """Strict JSON: an undefined number is ``null``, and an infinite one is the text ``Infinity``."""
-    strict = json.loads(json.dumps(content, default=str), parse_constant=lambda text: None if text == "NaN" else text)
+    loose = json.dumps(plain(content), default=str)
+    strict = json.loads(loose, parse_constant=lambda text: None if text == "NaN" else text)
     with atomic(path) as scratch:
         scratch.write_text(json.dumps(strict, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")

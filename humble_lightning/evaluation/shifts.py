@@ -1,13 +1,15 @@
 """Image corruptions of growing strength."""
 
+import io
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from humble_lightning.core.digests import row_fingerprints
+from humble_lightning.attacks.pgd import per_channel
+from humble_lightning.core.batch import Batch
 from humble_lightning.core.gradients import Perturbed
-from humble_lightning.core.inputs import Inputs
+from humble_lightning.core.trees import Inputs
 from humble_lightning.errors import HumbleError, check_choice
 
 #: The strength at severities 1 to 5.
@@ -39,13 +41,17 @@ class Shift:
         std: list[float] | float = 1.0,
         key: str | None = None,
     ) -> None:
-        self.name, self.mean, self.std, self.key = check_choice("shift", name, STRENGTHS), mean, std, key
-        self.severities = sorted({check_choice("severity", level, range(1, 6)) for level in severities})
+        self.name = check_choice("shift", name, STRENGTHS)
+        self.mean = per_channel(mean)
+        self.std = per_channel(std)
+        self.key = key
+        self.severities = sorted({int(check_choice("severity", level, range(1, 6))) for level in severities})
         if not self.severities:
             raise HumbleError("A shift needs at least one severity.")
 
     def __call__(self, inputs: Inputs, severity: int) -> Inputs:
-        space = Perturbed(inputs, (0.0, 1.0), self.mean, self.std, self.key)
+        """Returns the corrupted inputs, in the form of ``inputs``."""
+        space = Perturbed(Batch.of(inputs), (0.0, 1.0), self.mean, self.std, self.key)
         if space.clean.ndim != 4 or space.clean.shape[1] not in (1, 3):
             raise HumbleError(
                 f"Shifts need images of shape (rows, 1 or 3, height, width), not {tuple(space.clean.shape)}."
@@ -58,17 +64,27 @@ class Shift:
 
         if self.name == "noise":
             # Seeded by each image, so that its noise does not depend on its batch.
-            generators = (
-                torch.Generator().manual_seed(seed ^ seed >> 32) for seed in row_fingerprints(images).tolist()
-            )
+            seeds = Batch.of(images).fingerprints().tolist()
+            generators = (torch.Generator().manual_seed(seed ^ seed >> 32) for seed in seeds)
             noise = torch.stack([torch.randn(images.shape[1:], generator=generator) for generator in generators])
             return images + strength * noise.to(images)
         if self.name == "blur":
-            sigma = strength * max(1, (side := min(images.shape[2:])) / 32)
-            return functional.gaussian_blur(images, [2 * min(round(3 * sigma), side - 1) + 1] * 2, [sigma] * 2)
+            side = min(images.shape[2:])
+            sigma = strength * max(1, side / 32)
+            width = 2 * min(round(3 * sigma), side - 1) + 1
+            return functional.gaussian_blur(images, [width, width], [sigma, sigma])
         if self.name == "contrast":
             return functional.adjust_contrast(images, strength)
         if self.name == "rotation":
             return functional.rotate(images, strength, InterpolationMode.BILINEAR)
         pixels = (images * 255).round().to("cpu", torch.uint8).contiguous()
-        return functional.jpeg(pixels, int(strength)).to(images) / 255
+        return torch.stack([_through_jpeg(image, int(strength)) for image in pixels]).to(images) / 255
+
+
+def _through_jpeg(pixels: Tensor, quality: int) -> Tensor:
+    from PIL import Image
+    from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
+
+    encoded = io.BytesIO()
+    to_pil_image(pixels).save(encoded, "JPEG", quality=quality)
+    return pil_to_tensor(Image.open(encoded))

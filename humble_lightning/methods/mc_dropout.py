@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.draws import NetworkDraws, Noise
-from humble_lightning.core.inputs import Inputs, take_rows
-from humble_lightning.core.network import Architecture, Network
+from humble_lightning.core.network import Network
+from humble_lightning.core.trees import Inputs, take_rows
 from humble_lightning.errors import HumbleError
 
 TABLE_SIZE = 65_521  # prime, which makes the linear hash pairwise independent
@@ -29,28 +30,32 @@ _ALPHA = {F.alpha_dropout, F.feature_alpha_dropout}
 _SIGNATURES = {function: inspect.signature(function) for function in {F.dropout, *_CHANNEL_WISE, *_ALPHA}}
 
 
-class _Intercept(TorchFunctionMode):
-    """Replaces dropout calls, whatever their ``training`` flag. Being active, it also turns off fused attention."""
+def dropout_draws(network: Network, inputs: Inputs, samples: int, generator: torch.Generator) -> NetworkDraws:
+    """The network under ``samples`` fixed masks.
 
-    def __init__(self, replace: Callable[[int, Any, Tensor, float], Tensor]) -> None:
-        super().__init__()
-        self.replace, self.calls = replace, 0
+    Args:
+        network: One that calls dropout.
+        inputs: A real batch's, on which the dropout calls are found.
+        samples: The number of masks.
+        generator: The source of the masks.
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _SIGNATURES:
-            return func(*args, **(kwargs or {}))
-        given = _SIGNATURES[func].bind(*args, **(kwargs or {}))
-        given.apply_defaults()
-        values, rate = given.arguments["input"], given.arguments["p"]
-        if not 0 < rate < 1:
-            return values
-        self.calls += 1
-        result = self.replace(self.calls - 1, func, values, rate)
-        return values.copy_(result) if given.arguments["inplace"] and result is not values else result
+    Returns:
+        Draws that differ in their masks alone.
+    """
+    table = (torch.randperm(TABLE_SIZE, generator=generator) + 0.5) / TABLE_SIZE
+    hashes = torch.randint(1, TABLE_SIZE, (samples, 2 + MAX_AXES), generator=generator)
+    masks = DropoutMasks(table, hashes, dropout_row_axes(network.architecture, inputs))
+    return NetworkDraws(network, samples, noise=masks.to(network.reference.device))
 
 
 class DropoutMasks(Noise):
-    """``row_axes`` lists, for each dropout call, the axes that grow with the number of rows."""
+    """Stands in for each dropout call.
+
+    Args:
+        table: Uniform numbers.
+        hashes: For each draw, the factors that turn a call and coordinates into a place in the table.
+        row_axes: For each dropout call, the axes that grow with the number of rows.
+    """
 
     kind = "dropout_masks"
     table: Tensor
@@ -66,11 +71,10 @@ class DropoutMasks(Noise):
     def applied(self, architecture: Architecture, draw: Tensor, touched: Callable[[], None]) -> _Intercept:
         def drop(call: int, function: Any, values: Tensor, rate: float) -> Tensor:
             touched()
-            row_axes = self.row_axes[call] if call < len(self.row_axes) else [0]
-            shape = tuple(
-                1 if axis in row_axes or (function in _CHANNEL_WISE and axis > 1) else size
-                for axis, size in enumerate(values.shape)
-            )
+            shared = self.row_axes[call] if call < len(self.row_axes) else [0]
+            if function in _CHANNEL_WISE:
+                shared = [*shared, *range(2, values.ndim)]
+            shape = tuple(1 if axis in shared else size for axis, size in enumerate(values.shape))
             kept = self._kept(call, shape, rate, draw).to(values.dtype)
             if function not in _ALPHA:
                 return values * (kept / (1 - rate))
@@ -78,9 +82,6 @@ class DropoutMasks(Noise):
             return scale * (values * kept + SELU_FLOOR * (1 - kept - rate))
 
         return _Intercept(drop)
-
-    def arguments(self) -> dict[str, Any]:
-        return {"table": self.table, "hashes": self.hashes, "row_axes": self.row_axes}
 
     def _kept(self, call: int, shape: tuple[int, ...], rate: float, draw: Tensor) -> Tensor:
         pick = draw.reshape(1)
@@ -104,34 +105,55 @@ class DropoutMasks(Noise):
 
 
 def dropout_row_axes(architecture: Architecture, inputs: Inputs) -> list[list[int]]:
-    """Finds the dropout calls, and their row axes, by running two rows and then three."""
-
-    def shapes(rows: int) -> list[torch.Size]:
-        seen = []
-
-        def record(call: int, function: Any, values: Tensor, rate: float) -> Tensor:
-            seen.append(values.shape)
-            return values
-
-        with torch.no_grad(), architecture.evaluating(), _Intercept(record):
-            architecture.call({}, take_rows(inputs, [0] * rows))
-        return seen
-
-    two, three = shapes(2), shapes(3)
+    """For each dropout call, the axes along which its mask is shared. Refuses a network without one."""
     name = type(architecture.module).__name__
-    if not two:
+    cuttable = architecture.batch(inputs).cuttable
+    shapes, rows = _dropout_shapes(architecture, take_rows(inputs, [0, 0]) if cuttable else inputs)
+    if not shapes:
         raise HumbleError(
             f"MC dropout found no dropout call with a rate above 0 in {name}'s forward pass, so all draws would be "
             "the same. Add an nn.Dropout and train with it, or use Laplace. The `dropout` argument of an LSTM, GRU "
             "or attention layer cannot be sampled."
         )
-    if len(two) != len(three):
+    if not cuttable:
+        # The first axis counts rows, nodes or edges, unless the rows come later, as in a sequence-first layout.
+        return [[0, *[axis for axis, size in enumerate(shape[:-1]) if size == rows][:1]] for shape in shapes]
+    larger, _ = _dropout_shapes(architecture, take_rows(inputs, [0, 0, 0]))
+    if len(shapes) != len(larger):
         raise HumbleError(f"{name} calls dropout once for each row, so MC dropout cannot share masks between rows.")
-    return [[axis for axis in range(len(a)) if a[axis] != b[axis]] for a, b in zip(two, three, strict=True)]
+    return [[axis for axis, size in enumerate(two) if size != three[axis]] for two, three in zip(shapes, larger, strict=True)]
 
 
-def dropout_draws(network: Network, inputs: Inputs, samples: int, generator: torch.Generator) -> NetworkDraws:
-    table = (torch.randperm(TABLE_SIZE, generator=generator) + 0.5) / TABLE_SIZE
-    hashes = torch.randint(1, TABLE_SIZE, (samples, 2 + MAX_AXES), generator=generator)
-    masks = DropoutMasks(table, hashes, dropout_row_axes(network.architecture, inputs))
-    return NetworkDraws(network, samples, noise=masks.to(network.reference.device))
+def _dropout_shapes(architecture: Architecture, inputs: Inputs) -> tuple[list[torch.Size], int]:
+    """The shape at each dropout call, and the number of rows."""
+    shapes = []
+
+    def record(call: int, function: Any, values: Tensor, rate: float) -> Tensor:
+        shapes.append(values.shape)
+        return values
+
+    with torch.no_grad(), architecture.evaluating(), _Intercept(record):
+        outputs = architecture.call({}, inputs)
+    return shapes, len(outputs)
+
+
+class _Intercept(TorchFunctionMode):
+    """Replaces dropout calls, whatever their ``training`` flag. Being active, it also turns off fused attention."""
+
+    def __init__(self, replace: Callable[[int, Any, Tensor, float], Tensor]) -> None:
+        super().__init__()
+        self.replace = replace
+        self.calls = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _SIGNATURES:
+            return func(*args, **(kwargs or {}))
+        given = _SIGNATURES[func].bind(*args, **(kwargs or {}))
+        given.apply_defaults()
+        values = given.arguments["input"]
+        rate = given.arguments["p"]
+        if not 0 < rate < 1:
+            return values
+        result = self.replace(self.calls, func, values, rate)
+        self.calls += 1
+        return values.copy_(result) if given.arguments["inplace"] and result is not values else result

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.draws import Noise
-from humble_lightning.core.network import Architecture
 
 
 class OneHead(Noise):

@@ -1,14 +1,64 @@
 """SWA-Gaussian (Maddox et al., 2019): a Gaussian fitted to the weights that training visits."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from humble_lightning.core.inputs import Inputs, row_count
+from humble_lightning.core.batch import Batch
+from humble_lightning.core.draws import NetworkDraws, fastest_layout
 from humble_lightning.core.network import Network
+from humble_lightning.core.tensors import at_least_float32
+from humble_lightning.core.trees import Inputs
+from humble_lightning.core.twins import layer_of, twins, used_parameters
+from humble_lightning.errors import HumbleError
+
+
+def swag_draws(
+    network: Network,
+    inputs: Inputs,
+    samples: Iterable[Mapping[str, Tensor]],
+    count: int,
+    trained: Collection[str],
+    norms: list[str],
+    training: Callable[[], Iterable[Batch]],
+) -> NetworkDraws:
+    """The network under sampled weights, each set with BatchNorm statistics of its own.
+
+    Where the prediction comes from an average of the trained weights, the samples take the average's place.
+
+    Args:
+        network: The fitted network.
+        inputs: A real batch's.
+        samples: ``count`` sets of weights by name, from ``SWAGMoments.sample``.
+        count: The number of draws.
+        trained: The names of the weights that the optimisers moved.
+        norms: The BatchNorm layers that updated their statistics in training.
+        training: Gives the training rows to compute those from.
+
+    Returns:
+        Draws that override the trained weights.
+    """
+    architecture = network.architecture
+    used = used_parameters(architecture, architecture.batch(inputs).sample(2))
+    sources = {}
+    if not set(used) & set(trained):
+        sources = twins(used, [name for name in trained if name in network.weights], network.weights)
+        if used and not sources:
+            raise HumbleError("The network that the step evaluates uses none of the weights that SWAG saw training.")
+    norms = [*norms, *{layer_of(name) for name, source in sources.items() if layer_of(source) in norms}]
+    batches = []
+    if norms:
+        laid_out = fastest_layout(network, inputs)
+        batches = [(laid_out(batch.inputs), len(batch)) for batch in training()]
+
+    def complete(sample: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        weights = {name: sample[source] for name, source in sources.items()} or dict(sample)
+        return weights | batch_norm_statistics(network, weights, norms, batches)
+
+    return NetworkDraws.from_weights(network, count, map(complete, samples))
 
 
 class SWAGMoments:
@@ -16,21 +66,26 @@ class SWAGMoments:
 
     With ``D`` the last ``K`` deviations from the running mean, samples have the covariance
     ``scale * (diag(variance) + D D' / (K - 1))``.
+
+    Args:
+        rank: ``K``.
     """
 
     def __init__(self, rank: int = 20) -> None:
         self.rank = rank
         self.count = 0
         self.shapes: dict[str, list[int]] = {}
-        self.mean = self.squares = torch.empty(0)
+        self.mean = torch.empty(0)
+        self.squares = torch.empty(0)
         self.deviations: list[Tensor] = []
 
     def add(self, weights: Mapping[str, Tensor]) -> None:
-        flat = torch.cat([weight.detach().reshape(-1).cpu() for weight in weights.values()])
-        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        """Takes one snapshot."""
+        flat = at_least_float32(torch.cat([weight.detach().reshape(-1).cpu() for weight in weights.values()]))
         if not self.count:
             self.shapes = {name: list(weight.shape) for name, weight in weights.items()}
-            self.mean, self.squares = torch.zeros_like(flat), torch.zeros_like(flat)
+            self.mean = torch.zeros_like(flat)
+            self.squares = torch.zeros_like(flat)
         # Welford's update: the mean of squares minus the squared mean would cancel to noise.
         self.count += 1
         step = flat - self.mean
@@ -41,31 +96,39 @@ class SWAGMoments:
 
     @property
     def variance(self) -> Tensor:
+        """Of each weight, over the snapshots."""
         return self.squares.clamp(min=0) / self.count
 
     def sample(self, generator: torch.Generator, scale: float = 0.5) -> dict[str, Tensor]:
+        """One set of weights by name."""
         noise = self.variance.sqrt_() * torch.randn(len(self.mean), generator=generator)
-        if (stored := len(self.deviations)) > 1:
-            for deviation, factor in zip(self.deviations, torch.randn(stored, generator=generator), strict=True):
-                noise.add_(deviation, alpha=float(factor) / (stored - 1) ** 0.5)
-        parts = self.mean.add(noise, alpha=scale**0.5).split([torch.Size(s).numel() for s in self.shapes.values()])
+        if (rank := len(self.deviations)) > 1:
+            for deviation, factor in zip(self.deviations, torch.randn(rank, generator=generator), strict=True):
+                noise.add_(deviation, alpha=float(factor) / (rank - 1) ** 0.5)
+        sizes = [torch.Size(shape).numel() for shape in self.shapes.values()]
+        parts = self.mean.add(noise, alpha=scale**0.5).split(sizes)
         return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
 
     def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values."""
         return {key: getattr(self, key) for key in ("count", "shapes", "mean", "squares", "deviations")}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.count, self.shapes = state["count"], state["shapes"]
-        self.mean, self.squares = state["mean"].cpu(), state["squares"].cpu()
+        """Takes what ``state_dict`` gave."""
+        self.count = state["count"]
+        self.shapes = state["shapes"]
+        self.mean = state["mean"].cpu()
+        self.squares = state["squares"].cpu()
         self.deviations = [deviation.cpu() for deviation in state["deviations"]]
 
 
 @torch.no_grad()
 def batch_norm_statistics(
-    network: Network, overrides: Mapping[str, Tensor], layers: list[str], batches: Iterable[Inputs]
+    network: Network, overrides: Mapping[str, Tensor], layers: list[str], batches: Iterable[tuple[Inputs, int]]
 ) -> dict[str, Tensor]:
-    """The running statistics that the named BatchNorm layers have under ``overrides``, over ``batches``."""
-    architecture, weights = network.architecture, network.weights
+    """The running statistics that BatchNorm ``layers`` have under ``overrides``, over inputs and their row counts."""
+    architecture = network.architecture
+    weights = network.weights
     fresh = {
         name: torch.zeros_like(weights[name])
         for layer in layers
@@ -74,23 +137,28 @@ def batch_norm_statistics(
     weights = weights | {name: tensor.to(weights[name]) for name, tensor in overrides.items()} | fresh
     by_name = architecture.layers()
     norms: list[Any] = [by_name[name] for name in layers]
-    momenta, seen = [norm.momentum for norm in norms], 0
+    momenta = [norm.momentum for norm in norms]
+    seen = 0
     with architecture.evaluating():
         try:
-            for inputs in batches:
-                if (rows := row_count(inputs)) < 2:
+            for inputs, rows in batches:
+                if rows < 2:
                     continue
                 seen += rows
                 for norm in norms:
-                    norm.training, norm.momentum = True, rows / seen
+                    norm.training = True
+                    norm.momentum = rows / seen
                 architecture.call(weights, inputs)
         finally:
             for norm, momentum in zip(norms, momenta, strict=True):
-                norm.training, norm.momentum = False, momentum
-    return fresh if seen else {}
+                norm.training = False
+                norm.momentum = momentum
+    # A layer that the prediction does not run keeps what it had.
+    ran = [layer for layer in layers if fresh[f"{layer}.num_batches_tracked"]]
+    return {name: tensor for name, tensor in fresh.items() if layer_of(name) in ran}
 
 
-def learning_batch_norms(module: torch.nn.Module) -> list[str]:
+def learning_batch_norms(module: nn.Module) -> list[str]:
     """The BatchNorm layers that update their statistics in the module's present modes."""
     return [
         name

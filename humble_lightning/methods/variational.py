@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from humble_lightning.core.architecture import plain_name
 from humble_lightning.core.draws import NetworkDraws
-from humble_lightning.core.network import Network, plain_name
+from humble_lightning.core.network import Network
 from humble_lightning.errors import HumbleError, check_positive
 
 INITIAL_STD = math.exp(-5)
@@ -34,6 +35,7 @@ class VariationalLayer(nn.Module):
             nn.init.constant_(log_std, math.log(self.initial_std))
 
     def gaussians(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The means and the log standard deviations: of the weight, then of any bias."""
         yield self.weight, self.weight_log_std
         if self.bias is not None:
             yield self.bias, self.bias_log_std
@@ -43,6 +45,8 @@ class VariationalLayer(nn.Module):
 
 
 class VariationalLinear(VariationalLayer, nn.Linear):
+    """A Linear layer with Gaussian weights."""
+
     def forward(self, input: Tensor) -> Tensor:
         mean = F.linear(input, self.weight, self.bias)
         if not self.training:
@@ -56,20 +60,21 @@ class VariationalLinear(VariationalLayer, nn.Linear):
 
 class _VariationalConv(VariationalLayer):
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self._noisy(self.weight, self.weight_log_std), self._noisy(self.bias, self.bias_log_std)
+        weight = self._noisy(self.weight, self.weight_log_std)
+        bias = self._noisy(self.bias, self.bias_log_std)
         return self._conv_forward(input, weight, bias)  # type: ignore[operator]
 
 
 class VariationalConv1d(_VariationalConv, nn.Conv1d):
-    pass
+    """A 1D convolution with Gaussian weights."""
 
 
 class VariationalConv2d(_VariationalConv, nn.Conv2d):
-    pass
+    """A 2D convolution with Gaussian weights."""
 
 
 class VariationalConv3d(_VariationalConv, nn.Conv3d):
-    pass
+    """A 3D convolution with Gaussian weights."""
 
 
 _COUNTERPARTS: dict[type, type] = {
@@ -81,6 +86,8 @@ _COUNTERPARTS: dict[type, type] = {
 
 
 class Conversion(NamedTuple):
+    """The names of the layers that are variational now, and for each other one the reason."""
+
     converted: list[str]
     skipped: dict[str, str]
 
@@ -93,8 +100,15 @@ def make_variational(
 ) -> Conversion:
     """Converts Linear and Conv layers in place, keeping their weights as the means.
 
-    ``layers`` holds names or patterns of layers or of their containers; ``None`` means all. The default prior has a
-    standard deviation of ``2 / sqrt(fan-in)`` and at least 0.1: narrow layers need large weights.
+    Args:
+        module: The module to change.
+        layers: Names or patterns of layers or of their containers. All by default.
+        prior_std: Of the zero-mean Gaussian prior on each weight. By default ``2 / sqrt(fan-in)`` and at least 0.1,
+            since narrow layers need large weights.
+        initial_std: Of each weight.
+
+    Returns:
+        Which of the chosen layers were converted, and which skipped.
     """
     if prior_std is not None:
         check_positive("prior_std", prior_std)
@@ -105,7 +119,8 @@ def make_variational(
         if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)
     }
     chosen: dict[str, Any] = {}
-    for pattern in ["*"] if layers is None else [layers] if isinstance(layers, str) else layers:
+    patterns = [layers] if isinstance(layers, str) else layers
+    for pattern in ["*"] if patterns is None else patterns:
         matches = [name for name in candidates if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
         if not matches:
             raise HumbleError(f"No Linear or Conv layer matches {pattern!r}. The module has {list(candidates)}.")
@@ -125,6 +140,12 @@ def make_variational(
     return Conversion([name for name in chosen if name not in skipped], skipped)
 
 
+def make_deterministic(layer: Any) -> None:
+    """Turns a variational layer back into the plain one that has its means as weights."""
+    layer.__class__ = next(plain for plain, variational in _COUNTERPARTS.items() if variational is type(layer))
+    del layer.weight_log_std, layer.bias_log_std, layer.prior_std, layer.initial_std
+
+
 def _obstacle(layer: nn.Module, owners: Counter[int]) -> str | None:
     if isinstance(layer, VariationalLayer):
         return None
@@ -136,15 +157,23 @@ def _obstacle(layer: nn.Module, owners: Counter[int]) -> str | None:
 
 
 def variational_layers(module: nn.Module) -> dict[str, VariationalLayer]:
+    """The module's variational layers by name."""
     return {plain_name(name): layer for name, layer in module.named_modules() if isinstance(layer, VariationalLayer)}
 
 
 def kl_divergence(module: nn.Module) -> Tensor:
-    """The KL divergence of all variational layers from their zero-mean Gaussian priors, in nats."""
+    """The KL divergence of all variational layers from their zero-mean Gaussian priors.
+
+    Each weight with mean ``m``, deviation ``s`` and prior deviation ``p`` adds ``log(p / s) + (s² + m²) / 2p² - 1/2``.
+
+    Returns:
+        A scalar, in nats.
+    """
     terms = []
     for layer in variational_layers(module).values():
         for mean, log_std in layer.gaussians():
-            mean, log_std = mean.float(), log_std.float()
+            mean = mean.float()
+            log_std = log_std.float()
             second_moment = mean.square().sum() + (2 * log_std).exp().sum()
             constant = mean.numel() * (math.log(layer.prior_std) - 0.5)
             terms.append(second_moment / (2 * layer.prior_std**2) - log_std.sum() + constant)
@@ -152,6 +181,7 @@ def kl_divergence(module: nn.Module) -> Tensor:
 
 
 def variational_draws(network: Network, samples: int, generator: torch.Generator) -> NetworkDraws:
+    """The network under ``samples`` sets of weights, drawn from its variational layers."""
     weights = network.weights
     names = [
         name
@@ -165,5 +195,5 @@ def variational_draws(network: Network, samples: int, generator: torch.Generator
         for _ in range(samples)
     )
     # Without the spreads, the saved Predictor fits the user's unconverted module too.
-    plain = Network(network.architecture, weights, spare=[f"{name}_log_std" for name in names])
+    plain = Network(network.architecture, weights, [f"{name}_log_std" for name in names], network.derived)
     return NetworkDraws.from_weights(plain, samples, drawn)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from humble_lightning.core.inputs import channels_last
+from humble_lightning.core.tensors import channels_last
 from humble_lightning.errors import HumbleError, check_positive
 
 CIFAR_MEAN = (0.4914, 0.4822, 0.4465)

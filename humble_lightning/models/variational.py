@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from humble_lightning.callbacks.variational import training_rows, with_kl
 from humble_lightning.core.draws import Draws
 from humble_lightning.core.network import Network
 from humble_lightning.errors import check_count, check_positive
 from humble_lightning.methods.variational import DEFAULT_SAMPLES, INITIAL_STD, make_variational, variational_draws
 from humble_lightning.models.baseline import BaselineCNN
+from humble_lightning.trainer.elbo import training_rows, with_kl
 
 
 class VariationalCNN(BaselineCNN):

@@ -1,16 +1,17 @@
 """Boundary distance: how far an input must move, along the sign of the gradient, for its label to change."""
 
-from typing import Any
+import functools
 
 import torch
 from torch import Tensor
 
-from humble_lightning.core.gradients import Perturbed, by_rows, differentiating
-from humble_lightning.core.inputs import Inputs, take_rows, to_device
+from humble_lightning.core.batch import Batch
+from humble_lightning.core.gradients import Perturbed, by_rows, differentiating, input_gradient
+from humble_lightning.core.plain import plain
 from humble_lightning.core.predictor import Predictor, Score
-from humble_lightning.core.task import Mixture
+from humble_lightning.core.task import Mixture, Task
+from humble_lightning.core.trees import Inputs
 from humble_lightning.errors import HumbleError, check_count, check_positive
-from humble_lightning.tasks.classification import Classification
 
 
 class BoundaryDistance(Score):
@@ -29,27 +30,30 @@ class BoundaryDistance(Score):
         self, max_distance: float = 0.25, steps: int = 12, bounds: tuple[float, float] | None = (0.0, 1.0)
     ) -> None:
         self.max_distance = check_positive("max_distance", max_distance)
-        self.steps, self.bounds = check_count("steps", steps), bounds
+        self.steps = check_count("steps", steps)
+        self.bounds = plain(bounds)
+
+    def check(self, task: Task) -> None:
+        if task.likelihood != "categorical":
+            raise HumbleError("Boundary distance is a score for classification.")
 
     def __call__(self, predictor: Predictor, inputs: Inputs, mixture: Mixture) -> Tensor:
-        if not isinstance(predictor.task, Classification):
-            raise HumbleError("Boundary distance is a score for classification.")
         if torch.compiler.is_exporting():
             raise HumbleError("Boundary distance needs gradients, which ONNX cannot take. Export another score.")
-        inputs, log_probs = to_device(inputs, predictor.device), mixture["log_probs"].detach()
-        label = log_probs.argmax(1)
-        distance = by_rows(
-            predictor, inputs, lambda rows: self._distance(predictor, take_rows(inputs, rows), label[rows])
-        )
+        log_probs = mixture["log_probs"].detach()
+        batch = predictor.draws.network.architecture.batch(inputs, log_probs.argmax(1)).to(predictor.device)
+        distance = by_rows(predictor, batch, functools.partial(self._distance, predictor))
         return -distance.to(log_probs).masked_fill(log_probs.isnan().any(1), torch.nan)
 
-    def _distance(self, predictor: Predictor, inputs: Inputs, label: Tensor) -> Tensor:
+    def _distance(self, predictor: Predictor, batch: Batch) -> Tensor:
+        """The batch's target is the label that the predictor gives."""
         task = predictor.task
         with differentiating():
-            space, label = Perturbed(inputs, self.bounds), label.clone()
+            space = Perturbed(batch, self.bounds)
+            label = batch.target.clone()
             start = space.clean.clone().requires_grad_()
             loss = task.attack_loss(predictor.mixture(space.inputs(start)), label)
-            direction = torch.autograd.grad(loss.sum(), start)[0].nan_to_num().sign()
+            direction = input_gradient(loss, start).sign()
         near = torch.zeros_like(loss.detach())
         far = near + self.max_distance
         with torch.no_grad():
@@ -57,8 +61,6 @@ class BoundaryDistance(Score):
                 middle = (near + far) / 2
                 moved = space.clip(space.clean + space.per_row(middle) * direction)
                 changed = task.wrong(predictor.mixture(space.inputs(moved)), label)
-                near, far = near.where(changed, middle), middle.where(changed, far)
+                near = near.where(changed, middle)
+                far = middle.where(changed, far)
         return far
-
-    def arguments(self) -> dict[str, Any]:
-        return {"max_distance": self.max_distance, "steps": self.steps, "bounds": self.bounds}

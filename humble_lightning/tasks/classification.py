@@ -1,26 +1,36 @@
-"""Classification: the mean of the draws' probabilities, and the entropy split of its uncertainty."""
+"""Classification: the mean of the draws' probabilities, and the entropy split of its uncertainty.
 
+With ``p_k`` the probabilities of draw ``k``, the prediction is ``p = mean_k p_k``. Its entropy ``H(p)`` splits into
+the aleatoric ``mean_k H(p_k)`` and the epistemic rest, the mutual information (Depeweg et al., 2018).
+"""
+
+import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from humble_lightning.calibration.conformal import Conformal, conformal_quantile, nonconformity, too_few_rows
+from humble_lightning.calibration.conformal import conformal_quantile, nonconformity, too_few_rows
 from humble_lightning.calibration.temperature import fit_temperature
+from humble_lightning.core.aims import Aims, Conformal
 from humble_lightning.core.labels import check_probabilities, class_indices
-from humble_lightning.core.task import Mixture, Task, at_least_float32
+from humble_lightning.core.task import Measures, Mixture, Scored, Task
+from humble_lightning.core.tensors import at_least_float32, nearly_equal
+from humble_lightning.core.trees import Rows
 from humble_lightning.errors import HumbleError
 
 # Stands for a logit of minus infinity, whose product with a probability of 0 would be NaN.
 LOWEST_LOGIT = -1e30
 ATTACK_GOALS = 3
+DIAGRAM_BINS = 15
 
 
 class ClassPrediction(NamedTuple):
     """One row for each input. A row whose outputs are not finite has the label -1 and is deferred."""
 
+    #: ``(rows, classes)``.
     probs: Tensor
     label: Tensor
     confidence: Tensor
@@ -38,11 +48,23 @@ class ClassPrediction(NamedTuple):
 
 
 class Classification(Task):
-    """``temperature`` is ``None`` where scaling is off."""
+    """One class for each row, from outputs of shape ``(rows, classes)``. A single output means two classes.
+
+    Besides the arguments of ``Task``, it takes what calibration fitted.
+
+    Args:
+        temperature: ``None`` where scaling is off.
+        set_thresholds: The largest nonconformity of a class in the set: one for all classes, or one for each.
+    """
 
     kind = "classification"
+    outputs = ("logits", "probs")
     scores = ("confidence", "entropy", "variance", "mutual_information")
     disagreement_scores = ("variance", "mutual_information")
+    likelihood = "categorical"
+    ungated = ("accuracy", "nll", "brier", "ece")
+    headline = ("accuracy", "ece", "deferral", "risk", "wrong_answered")
+    error_name = "Error rate"
     set_thresholds: Tensor | None
 
     def __init__(
@@ -52,49 +74,76 @@ class Classification(Task):
         names: list[str] | None = None,
         temperature: float | None = None,
         set_thresholds: Tensor | None = None,
+        ignore_index: int | None = None,
     ) -> None:
-        super().__init__(output, conformal, names)
+        super().__init__(output, conformal, names, ignore_index)
         self.temperature = temperature
         self.register_buffer("set_thresholds", set_thresholds)
 
-    @property
-    def tunes(self) -> bool:
-        return self.temperature is not None
+    @classmethod
+    def aiming_at(cls, aims: Aims, output: str, names: list[str] | None, ignore_index: int | None) -> Self:
+        temperature = 1.0 if aims.temperature else None
+        return cls(output, aims.conformal, names, temperature, ignore_index=ignore_index)
 
-    def draw_log_probs(self, outputs: Tensor) -> Tensor:
-        """``(draws, rows, classes)``. A single output is the second class's logit or probability."""
-        if outputs.ndim > 3:
-            raise HumbleError(
-                f"The module's output has shape {tuple(outputs.shape[1:])}, and (rows, classes) is needed: one label "
-                "for each input. Choose the right part with `adapter=Adapter(output=...)`."
-            )
-        values = at_least_float32(outputs if outputs.ndim == 3 else outputs.unsqueeze(2))
-        if values.shape[2] == 1:
-            values = torch.cat([1 - values if self.output == "probs" else torch.zeros_like(values), values], dim=2)
-        if self.output == "probs":
-            if not torch.compiler.is_exporting():
-                check_probabilities(values, 'output="probs" is declared, but')
-            values = values.clamp(min=torch.finfo(torch.float32).tiny).log()
-        return values.clamp(min=LOWEST_LOGIT).log_softmax(2)
+    def explains(self, outputs: Tensor, target: Any, scored: Scored) -> bool:
+        own = draw_log_probs(outputs[None], self.output)[0]
+        class_indices(self.filled(target), own)
+        if scored.values.numel() not in (len(own), own.numel()):
+            return False
+        values = scored.values.reshape(len(own), -1)
+        as_logits = draw_log_probs(values[None])[0]
+        as_probs = torch.cat([1 - values, values], dim=1) if values.shape[1] == 1 else values
+        # Compared as logarithms, in which a small factor still shows on the faint logits of an untrained network.
+        same_logits = nearly_equal(_centred(as_logits).to(values.dtype), _centred(own))
+        same_probs = nearly_equal(as_probs, own.exp())
+        columns = outputs.reshape(len(own), -1)
+        unchanged = nearly_equal(values, columns) or nearly_equal(values, columns[:, -1:])
+        match scored.expects:
+            case "logits" | "log_probs":
+                return same_logits or (unchanged and self.output == "probs")
+            case "probs":
+                return same_probs
+            case "mean":
+                return same_probs or (same_logits and values.shape[1] > 1)
+            case "ranks" if values.shape[1] > 1:
+                return same_logits or same_probs or torch.equal(values.argmax(1), own.argmax(1))
+        return same_logits or same_probs or unchanged
+
+    def check_outputs(self, outputs: Tensor, squashed: bool) -> None:
+        draw_log_probs(outputs[None], self.output)
+        if self.output != "logits":
+            return
+        many_rows = outputs.ndim == 2 and len(outputs) > 3
+        sum_to_one = many_rows and ((outputs.float().sum(1) - 1).abs() < 1e-4).all()
+        if squashed or (sum_to_one and (outputs >= 0).all()):
+            raise HumbleError('The module returns probabilities, but output="logits" is declared. Set output="probs".')
+
+    def name_count(self, outputs: Tensor) -> int:
+        return max(2, outputs.shape[1:].numel())
+
+    def targets(self, target: Any, mixture: Mixture) -> Tensor:
+        return class_indices(target, mixture["log_probs"])
 
     def mix(self, outputs: Tensor, own: dict[str, Tensor], score: str | None) -> Mixture:
-        logs = self.draw_log_probs(outputs)
+        logs = draw_log_probs(outputs, self.output)
         probs = logs.exp()
+        draws = len(logs)
         # Taken around the largest draw, so that nothing underflows and equal draws give their own value exactly.
         largest = logs.detach().amax(0)
-        mean = logs[0] if len(logs) == 1 else largest + (logs - largest).exp().mean(0).log()
+        mean = logs[0] if draws == 1 else largest + (logs - largest).exp().mean(0).log()
         mixture = {name: values.mean(0) for name, values in own.items()} | {"log_probs": mean}
         if "aleatoric" in own:
             mixture["epistemic"] = (_entropy(mean) - mixture["aleatoric"]).clamp(min=0)
         else:
             mixture["aleatoric"] = -(probs * logs).sum(2).mean(0)
             divergence = (probs * (logs - mean)).sum(2).mean(0).clamp(min=0)
-            mixture["epistemic"] = divergence if len(logs) > 1 else torch.full_like(divergence, math.nan)
+            mixture["epistemic"] = divergence if draws > 1 else torch.full_like(divergence, math.nan)
         if score == "variance":
-            mixture["variance"] = ((probs - mean.exp()).square().sum(0) / (len(logs) - 1)).amax(1)
+            mixture["variance"] = ((probs - mean.exp()).square().sum(0) / (draws - 1)).amax(1)
         return mixture
 
     def log_probs(self, mixture: Mixture) -> Tensor:
+        """``(rows, classes)``, after the temperature."""
         if self.temperature is None:
             return mixture["log_probs"]
         return (mixture["log_probs"] / self.temperature).log_softmax(1)
@@ -110,7 +159,8 @@ class Classification(Task):
 
     def predict(self, mixture: Mixture, score: Tensor, deferred: Tensor) -> ClassPrediction:
         log_probs = self.log_probs(mixture)
-        probs, invalid = log_probs.exp(), log_probs.sum(1).isnan()
+        probs = log_probs.exp()
+        invalid = log_probs.sum(1).isnan()
         label_set = None
         if self.conformal and self.set_thresholds is not None:
             label_set = (nonconformity(log_probs, self.conformal.method) <= self.set_thresholds) | invalid[:, None]
@@ -127,18 +177,22 @@ class Classification(Task):
             unscaled_log_probs=None if self.temperature is None else mixture["log_probs"],
         )
 
-    def check_outputs(self, outputs: Tensor, squashed: bool) -> None:
-        classes = self.draw_log_probs(outputs[None]).shape[2]
-        if self.names is not None and len(self.names) != classes:
-            self.names = [*self.names, *map(str, range(len(self.names), classes))][:classes]
-        if self.output != "logits":
-            return
-        sum_to_one = outputs.ndim == 2 and len(outputs) > 3 and ((outputs.float().sum(1) - 1).abs() < 1e-4).all()
-        if squashed or (sum_to_one and (outputs >= 0).all()):
-            raise HumbleError('The module returns probabilities, but output="logits" is declared. Set output="probs".')
+    def wrong(self, mixture: Mixture, target: Tensor) -> Tensor:
+        return (mixture["log_probs"].argmax(1) != target) | mixture["log_probs"].isnan().any(1)
 
-    def targets(self, target: Any, mixture: Mixture) -> Tensor:
-        return class_indices(target, mixture["log_probs"])
+    def columns(self, prediction: ClassPrediction) -> dict[str, Any]:
+        names = [*(self.names or map(str, range(prediction.probs.shape[1]))), ""]  # the last is for the label -1
+        columns: dict[str, Any] = {"label": [names[label] for label in prediction.label.tolist()]}
+        for name in ("confidence", "score", "aleatoric", "epistemic", "deferred"):
+            columns[name] = getattr(prediction, name)
+        if prediction.label_set is not None:
+            sets = prediction.label_set.cpu().numpy()
+            columns["label_set"] = [" | ".join(names[label] for label in row.nonzero()[0]) for row in sets]
+        return columns
+
+    @property
+    def tunes(self) -> bool:
+        return self.temperature is not None
 
     def tune(self, mixture: Mixture, target: Tensor) -> list[str]:
         valid = ~mixture["log_probs"].isnan().any(1)
@@ -147,20 +201,18 @@ class Classification(Task):
 
     def conformalise(self, mixture: Mixture, target: Tensor) -> list[str]:
         assert self.conformal is not None
-        log_probs, coverage = self.log_probs(mixture), self.conformal.coverage
+        log_probs = self.log_probs(mixture)
+        coverage = self.conformal.coverage
         scores = nonconformity(log_probs, self.conformal.method).gather(1, target[:, None])[:, 0]
-        groups = (
-            [scores[target == label] for label in range(log_probs.shape[1])] if self.conformal.per_class else [scores]
-        )
+        groups = [scores]
+        if self.conformal.per_class:
+            groups = [scores[target == label] for label in range(log_probs.shape[1])]
         self.set_thresholds = log_probs.new_tensor([conformal_quantile(group, coverage) for group in groups])
         if not (short := int(self.set_thresholds.isinf().sum())):
             return []
         if self.conformal.per_class:
             return [f"{too_few_rows(coverage)} of each class, so {short} classes are in every set."]
         return [f"{too_few_rows(coverage)}, and there are {len(target)}, so every set holds every class."]
-
-    def wrong(self, mixture: Mixture, target: Tensor) -> Tensor:
-        return (mixture["log_probs"].argmax(1) != target) | mixture["log_probs"].isnan().any(1)
 
     def attack_loss(self, mixture: Mixture, target: Tensor) -> Tensor:
         """The log-odds against the true class. Its gradient points where cross-entropy's does, and never vanishes."""
@@ -176,18 +228,90 @@ class Classification(Task):
         others = log_probs.masked_fill(_is_class(log_probs, goal), -math.inf).logsumexp(1)
         return log_probs.gather(1, goal[:, None])[:, 0] - others
 
-    def columns(self, prediction: ClassPrediction) -> dict[str, Any]:
-        names = [*(self.names or map(str, range(prediction.probs.shape[1]))), ""]  # the last is for the label -1
-        columns: dict[str, Any] = {"label": [names[label] for label in prediction.label.tolist()]}
-        for name in ("confidence", "score", "aleatoric", "epistemic", "deferred"):
-            columns[name] = getattr(prediction, name)
-        if prediction.label_set is not None:
-            sets = prediction.label_set.cpu().numpy()
-            columns["label_set"] = [" | ".join(names[label] for label in row.nonzero()[0]) for row in sets]
-        return columns
+    def measures(self, prediction: ClassPrediction, target: Tensor) -> Measures:
+        from humble_lightning import metrics  # torchmetrics is slow to import, and a deployed Predictor needs none
 
-    def arguments(self) -> dict[str, Any]:
-        return self._common_arguments() | {"temperature": self.temperature, "set_thresholds": self.set_thresholds}
+        probs = prediction.probs
+        log_loss = functools.partial(metrics.NegativeLogLikelihood, log=True)
+        classwise = functools.partial(metrics.ClasswiseCalibrationError, num_classes=probs.shape[1])
+        found: Measures = {
+            "accuracy": (metrics.Accuracy, probs, target),
+            "nll": (log_loss, prediction.log_probs, target),
+            "brier": (metrics.BrierScore, probs, target),
+            "ece": (metrics.ExpectedCalibrationError, probs, target),
+            "ece_equal_mass": (functools.partial(metrics.ExpectedCalibrationError, binning="mass"), probs, target),
+            "ece_classwise": (classwise, probs, target),
+        }
+        if (unscaled := prediction.unscaled_log_probs) is not None:
+            found["ece_unscaled"] = (metrics.ExpectedCalibrationError, unscaled.exp(), target)
+            found["nll_unscaled"] = (log_loss, unscaled, target)
+        if prediction.label_set is not None:
+            found["set_coverage"] = (metrics.SetCoverage, prediction.label_set, target)
+            found["set_size"] = (metrics.SetSize, prediction.label_set)
+        return found
+
+    def row_values(self, prediction: ClassPrediction, target: Tensor) -> Rows:
+        from humble_lightning.metrics.classification import brier_losses, log_losses
+
+        return {
+            "error": (prediction.label != target).float(),
+            "nll": log_losses(prediction.log_probs, target),
+            "brier": brier_losses(prediction.probs, target),
+            "target": target,
+            **{name: getattr(prediction, name) for name in ("label", "confidence", "aleatoric", "epistemic")},
+        }
+
+    def reliability(self, rows: Rows) -> dict[str, Any]:
+        from humble_lightning.metrics.calibration import bin_sums, equal_width_edges
+
+        valid = ~rows["confidence"].isnan()
+        right = rows["error"][valid, None] == 0
+        sums = bin_sums(rows["confidence"][valid, None], right, equal_width_edges(DIAGRAM_BINS))[:, 0]
+        count, confidence, hits, _ = sums[:, sums[0] > 0]
+        return {
+            "stated": (confidence / count).tolist(),
+            "hits": hits.tolist(),
+            "rows": count.tolist(),
+            "axes": ["Confidence", "Accuracy"],
+        }
+
+    def beats_chance(self, rows: Rows) -> bool:
+        from humble_lightning.metrics.intervals import rate_estimate
+
+        total = len(rows["target"])
+        accuracy = rate_estimate(int((rows["error"] == 0).sum()), total)
+        return accuracy.low > float(rows["target"].bincount().max()) / total
+
+    def caption(self, rows: Rows, row: int) -> str:
+        label = int(rows["label"][row])
+        said = "nothing" if label < 0 else f"{self._name(label)} ({rows['confidence'][row]:.0%})"
+        return f"says {said}\nis {self._name(int(rows['target'][row]))}"
+
+    def _name(self, label: int) -> str:
+        return self.names[label] if self.names else str(label)
+
+
+def draw_log_probs(outputs: Tensor, kind: str = "logits") -> Tensor:
+    """Each draw's log-probabilities, ``(draws, rows, classes)``. A single output is the second class's."""
+    if outputs.ndim not in (2, 3):
+        raise HumbleError(
+            f"The module's output has shape {tuple(outputs.shape[1:])}, and (rows, classes) is needed: one label "
+            "for each input. Choose the right part with `adapter=Adapter(output=...)`."
+        )
+    values = at_least_float32(outputs if outputs.ndim == 3 else outputs.unsqueeze(2))
+    if values.shape[2] == 1:
+        first_class = 1 - values if kind == "probs" else torch.zeros_like(values)
+        values = torch.cat([first_class, values], dim=2)
+    if kind == "probs":
+        if not torch.compiler.is_exporting():
+            check_probabilities(values, 'output="probs" is declared, but')
+        values = values.clamp(min=torch.finfo(torch.float32).tiny).log()
+    return values.clamp(min=LOWEST_LOGIT).log_softmax(2)
+
+
+def _centred(log_probs: Tensor) -> Tensor:
+    """Relative to the top class, and cut off where single-precision probabilities end."""
+    return (log_probs - log_probs.amax(1, keepdim=True)).clamp(min=-15)
 
 
 def _entropy(log_probs: Tensor) -> Tensor:

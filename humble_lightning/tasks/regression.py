@@ -1,16 +1,25 @@
-"""Regression: a mixture of the draws' Gaussians, split by the law of total variance."""
+"""Regression: a mixture of the draws' Gaussians, split by the law of total variance.
+
+With ``m_k`` and ``v_k`` the mean and variance of draw ``k``, the prediction is ``m = mean_k m_k``. Its variance is the
+aleatoric ``mean_k v_k`` plus the epistemic ``mean_k (m_k - m)^2`` (Kendall and Gal, 2017).
+"""
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from humble_lightning.calibration.conformal import Conformal, conformal_quantile, too_few_rows
+from humble_lightning.calibration.conformal import conformal_quantile, too_few_rows
+from humble_lightning.core.aims import Aims, Conformal
 from humble_lightning.core.labels import target_tensor
-from humble_lightning.core.task import Mixture, Task, at_least_float32
+from humble_lightning.core.task import Measures, Mixture, Scored, Task
+from humble_lightning.core.tensors import at_least_float32, nearly_equal
+from humble_lightning.core.trees import Rows
 from humble_lightning.errors import HumbleError
+
+DIAGRAM_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 
 
 class RegressionPrediction(NamedTuple):
@@ -31,11 +40,24 @@ class RegressionPrediction(NamedTuple):
 
 
 class Regression(Task):
-    """``noise`` is the variance of a module that gives only a mean; ``widths`` are half-intervals in deviations."""
+    """Real-valued targets, from ``(rows, targets)`` means, or from all means and then all spreads.
+
+    Besides the arguments of ``Task``, it takes what calibration fitted.
+
+    Args:
+        noise: Each target's variance, for a module that gives only a mean.
+        widths: Half of each target's interval, in standard deviations.
+    """
 
     kind = "regression"
+    outputs = ("mean", "mean_var", "mean_logvar")
     scores = ("variance", "epistemic", "aleatoric")
     disagreement_scores = ("epistemic",)
+    likelihood = "gaussian"
+    ungated = ("rmse",)
+    headline = ("rmse", "nll", "interval_coverage", "interval_width", "deferral", "answered_rmse")
+    error_name = "Mean absolute error"
+    wrong_means = "A row is wrong when a target lies outside its interval."
     noise: Tensor
     widths: Tensor
 
@@ -46,22 +68,54 @@ class Regression(Task):
         names: list[str] | None = None,
         noise: Tensor | None = None,
         widths: Tensor | None = None,
+        ignore_index: int | None = None,
     ) -> None:
-        super().__init__(output, conformal or Conformal(), names)
+        super().__init__(output, conformal or Conformal(), names, ignore_index)
         self.register_buffer("noise", torch.zeros(()) if noise is None else noise)
         self.register_buffer("widths", torch.tensor(math.inf) if widths is None else widths)
+
+    @classmethod
+    def aiming_at(cls, aims: Aims, output: str, names: list[str] | None, ignore_index: int | None) -> Self:
+        if aims.temperature:
+            raise HumbleError("Temperature scaling is for classification. Regression intervals are calibrated conformally.")
+        return cls(output, aims.conformal, names, ignore_index=ignore_index)
 
     @property
     def paired(self) -> bool:
         return self.output != "mean"
 
-    @property
-    def tunes(self) -> bool:
-        return not self.paired
+    def explains(self, outputs: Tensor, target: Any, scored: Scored) -> bool:
+        if scored.expects not in (None, "mean", "ranks"):
+            return False
+        means, variances = (part[0] for part in self.gaussians(outputs[None]))
+        target = self.targets(target, {"mean": means})
+        if scored.expects != "mean" and ((target == 0) | (target == 1)).all():  # labels, to all appearances
+            return False
+        if scored.values.numel() != means.numel() or not nearly_equal(scored.values.reshape(means.shape), means):
+            return False
+        if (theirs := scored.variance) is None:
+            return True
+        theirs = theirs.reshape(len(means), -1) if theirs.shape[:1] == means.shape[:1] else theirs
+        return self.paired and nearly_equal(theirs.expand_as(variances), variances)
+
+    def name_count(self, outputs: Tensor) -> int:
+        return self.gaussians(outputs[None])[0].shape[2]
+
+    def targets(self, target: Any, mixture: Mixture) -> Tensor:
+        mean = mixture["mean"]
+        target = target_tensor(target, mean)
+        if target.shape[1:].numel() != mean.shape[1]:
+            raise HumbleError(
+                f'With output="{self.output}" the module predicts {mean.shape[1]} targets, but the batch has '
+                f"{target.shape[1:].numel()}."
+            )
+        if not target.isfinite().all():
+            raise HumbleError("A target is NaN or infinite. Rows without a known value cannot be evaluated.")
+        return target.reshape(mean.shape).to(mean.dtype)
 
     def gaussians(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The means and the module's own variances, each ``(draws, rows, targets)``."""
-        values = at_least_float32(outputs.flatten(2) if outputs.ndim > 2 else outputs.unsqueeze(2))
+        values = at_least_float32(outputs.flatten(2) if outputs.ndim > 2 else outputs.reshape(len(outputs), -1, 1))
         if not self.paired:
             return values, torch.zeros_like(values)
         if values.shape[2] % 2 or outputs.ndim > 3:
@@ -92,13 +146,16 @@ class Regression(Task):
         return parts[name].sum(1) if name in parts else mixture[name]
 
     def predict(self, mixture: Mixture, score: Tensor, deferred: Tensor) -> RegressionPrediction:
-        mean, spread, aleatoric = mixture["mean"], mixture["spread"], self._aleatoric(mixture)
+        mean = mixture["mean"]
+        spread = mixture["spread"]
+        aleatoric = self._aleatoric(mixture)
         reach = self.widths * self._deviation(mixture)
+        several_draws = mixture["draw_means"].shape[1] > 1
         return RegressionPrediction(
             mean=mean,
             variance=aleatoric + spread,
             aleatoric=aleatoric,
-            epistemic=spread if mixture["draw_means"].shape[1] > 1 else torch.full_like(spread, math.nan),
+            epistemic=spread if several_draws else torch.full_like(spread, math.nan),
             lower=mean - reach,
             upper=mean + reach,
             score=score,
@@ -107,17 +164,23 @@ class Regression(Task):
             draw_variances=mixture["draw_variances"] + self.noise,
         )
 
-    def targets(self, target: Any, mixture: Mixture) -> Tensor:
-        mean = mixture["mean"]
-        target = target_tensor(target, mean)
-        if target.shape[1:].numel() != mean.shape[1]:
-            raise HumbleError(
-                f'With output="{self.output}" the module predicts {mean.shape[1]} targets, but the batch has '
-                f"{target.shape[1:].numel()}."
-            )
-        if not target.isfinite().all():
-            raise HumbleError("A target is NaN or infinite. Rows without a known value cannot be evaluated.")
-        return target.reshape(mean.shape).to(mean.dtype)
+    def wrong(self, mixture: Mixture, target: Tensor) -> Tensor:
+        """Whether any target lies outside its interval."""
+        return ~((target - mixture["mean"]).abs() <= self.widths * self._deviation(mixture)).all(1)
+
+    def columns(self, prediction: RegressionPrediction) -> dict[str, Any]:
+        count = prediction.mean.shape[1]
+        prefixes = [""] if count == 1 else [f"{name} " for name in self.names or range(count)]
+        columns = {
+            prefix + name: getattr(prediction, name)[:, index]
+            for index, prefix in enumerate(prefixes)
+            for name in ("mean", "lower", "upper", "aleatoric", "epistemic")
+        }
+        return columns | {"score": prediction.score, "deferred": prediction.deferred}
+
+    @property
+    def tunes(self) -> bool:
+        return not self.paired
 
     def tune(self, mixture: Mixture, target: Tensor) -> list[str]:
         """Finds, for each target, the noise under which the mixture is likeliest."""
@@ -147,10 +210,6 @@ class Regression(Task):
             return [f"{too_few_rows(coverage)}, and there are {len(target)}, so every interval is unbounded."]
         return []
 
-    def wrong(self, mixture: Mixture, target: Tensor) -> Tensor:
-        """Whether any target lies outside its interval."""
-        return ~((target - mixture["mean"]).abs() <= self.widths * self._deviation(mixture)).all(1)
-
     def attack_loss(self, mixture: Mixture, target: Tensor) -> Tensor:
         return (mixture["mean"] - target).square().sum(1)
 
@@ -165,18 +224,52 @@ class Regression(Task):
         target, direction = goal.unbind(1)
         return (direction * (mixture["mean"] - target) / self._deviation(mixture)).sum(1)
 
-    def columns(self, prediction: RegressionPrediction) -> dict[str, Any]:
-        count = prediction.mean.shape[1]
-        prefixes = [""] if count == 1 else [f"{name} " for name in self.names or range(count)]
-        columns = {
-            prefix + name: getattr(prediction, name)[:, index]
-            for index, prefix in enumerate(prefixes)
-            for name in ("mean", "lower", "upper", "aleatoric", "epistemic")
-        }
-        return columns | {"score": prediction.score, "deferred": prediction.deferred}
+    def measures(self, prediction: RegressionPrediction, target: Tensor) -> Measures:
+        from humble_lightning import metrics  # torchmetrics is slow to import, and a deployed Predictor needs none
 
-    def arguments(self) -> dict[str, Any]:
-        return self._common_arguments() | {"noise": self.noise, "widths": self.widths}
+        answered = ~prediction.deferred
+        return {
+            "rmse": (metrics.RMSE, prediction.mean, target),
+            "nll": (metrics.GaussianNLL, prediction.draw_means, prediction.draw_variances, target),
+            "interval_coverage": (metrics.IntervalCoverage, prediction.lower, prediction.upper, target),
+            "interval_width": (metrics.IntervalWidth, prediction.lower, prediction.upper),
+            "answered_rmse": (metrics.RMSE, prediction.mean[answered], target[answered]),
+        }
+
+    def row_values(self, prediction: RegressionPrediction, target: Tensor) -> Rows:
+        from humble_lightning.metrics.regression import gaussian_losses, squared_errors
+
+        means = prediction.draw_means
+        variances = prediction.draw_variances
+        return {
+            "error": (prediction.mean - target).abs().mean(1),
+            "mse": squared_errors(prediction.mean, target).float(),
+            "nll": gaussian_losses(means, variances, target).float(),
+            "quantile": torch.special.ndtr((target[:, None] - means) / variances.sqrt()).mean(1),
+            "target": target,
+            "mean": prediction.mean,
+            "aleatoric": prediction.aleatoric.sum(1),
+            "epistemic": prediction.epistemic.sum(1),
+        }
+
+    def reliability(self, rows: Rows) -> dict[str, Any]:
+        valid = ~rows["quantile"].isnan().any(1)
+        central_mass = (2 * rows["quantile"][valid] - 1).abs()
+        return {
+            "stated": list(DIAGRAM_LEVELS),
+            "hits": [float((central_mass <= level).double().mean(1).sum()) for level in DIAGRAM_LEVELS],
+            "rows": [len(central_mass)] * len(DIAGRAM_LEVELS),
+            "axes": ["Central mass of the predicted distribution", "Share of targets inside"],
+        }
+
+    def beats_chance(self, rows: Rows) -> bool:
+        target = rows["target"].double()
+        constant_errors = (target - target.mean(0)).square().mean(1)
+        gain = (constant_errors - rows["mse"]).nan_to_num(0)
+        return len(gain) > 1 and bool(gain.mean() > 2 * gain.std() / len(gain) ** 0.5)
+
+    def caption(self, rows: Rows, row: int) -> str:
+        return f"says {rows['mean'][row, 0]:.3g}\nis {rows['target'][row, 0]:.3g}"
 
     def _aleatoric(self, mixture: Mixture) -> Tensor:
         return mixture["draw_variances"].mean(1) + self.noise

@@ -1,1 +1,1 @@
-"""What the callbacks, modules and workers share in dealing with a Trainer: its data, ranks, checkpoints and seeds."""
+"""What is read from a Trainer: its data, ranks, checkpoints and steps."""

@@ -4,22 +4,21 @@ from contextlib import ExitStack
 from typing import Any, ClassVar
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
-from humble_lightning.core.adapter import Adapter
-from humble_lightning.core.predictor import make_task
 from humble_lightning.core.randomness import random_state, set_random_state
-from humble_lightning.core.task import Task
 from humble_lightning.errors import HumbleError
 from humble_lightning.files import atomic, check_version
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.loaders import generators_of
+from humble_lightning.trainer.packages import Callback, either
 from humble_lightning.trainer.ranks import gather
 
-STATE_VERSION = 1
+#: Version 2 only adds keys, so each callback's ``load_state`` reads version 1 too.
+STATE_VERSION = 2
 STATE_PREFIX = "humble_lightning."
+_SHARDED = either("strategies.FSDPStrategy", "strategies.DeepSpeedStrategy", "strategies.ModelParallelStrategy")
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -33,7 +32,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class HumbleCallback(Callback):
-    """``undo`` closes when a stage ends, in any way."""
+    """A callback with versioned state. ``undo`` closes when a stage ends, in any way."""
 
     #: Whether it changes training. Its checkpoints then hold the random state too, so that they resume exactly.
     trains: ClassVar[bool] = False
@@ -56,10 +55,14 @@ class HumbleCallback(Callback):
     def load_state(self, state: dict[str, Any] | None) -> None:
         """``None`` where a checkpoint was loaded that has no state of this callback."""
 
+    def state_in(self, checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+        """This callback's part of a checkpoint, if it has one."""
+        if (state := checkpoint.get("callbacks", {}).get(self.state_key)) is not None:
+            check_version(f"The checkpoint's {type(self).__name__} state", state.get("version"), STATE_VERSION)
+        return state
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not isinstance(trainer, Trainer):
-            raise HumbleError("Change `import pytorch_lightning` to `import lightning.pytorch` throughout the project.")
-        if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
+        if isinstance(trainer.strategy, _SHARDED):
             raise HumbleError(
                 f"{type(self).__name__} needs whole weights in each process, which {type(trainer.strategy).__name__} "
                 'splits. Use one device or strategy="ddp".'
@@ -67,7 +70,7 @@ class HumbleCallback(Callback):
         self._random_states = []
         if self is internals.callbacks(trainer, HumbleCallback)[0]:
             internals.call_checkpoint_hooks_always(trainer, HumbleCallback)
-            if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            if type(trainer.strategy.checkpoint_io) in either("plugins.io.TorchCheckpointIO"):
                 trainer.strategy.checkpoint_io = AtomicCheckpointIO()
             if stage == "fit":
                 internals.remember_fit_loaders(trainer)
@@ -83,11 +86,8 @@ class HumbleCallback(Callback):
         if (state := self.save_state(trainer, weights_only)) is None:
             return
         # After an exception the other ranks may be gone, and waiting for them would hang.
-        if (
-            self.trains
-            and trainer.state.fn == "fit"
-            and not (weights_only or trainer.interrupted or trainer.state.finished)
-        ):
+        in_training = trainer.state.fn == "fit" and not (trainer.interrupted or trainer.state.finished)
+        if self.trains and in_training and not weights_only:
             state = state | {"random": gather(trainer, random_state(*_generators(trainer)))}
         checkpoint.setdefault("callbacks", {})[self.state_key] = state | {"version": STATE_VERSION}
 
@@ -95,11 +95,6 @@ class HumbleCallback(Callback):
         state = self.state_in(checkpoint)
         self.load_state(state)
         self._random_states = (state or {}).get("random", [])
-
-    def state_in(self, checkpoint: dict[str, Any]) -> dict[str, Any] | None:
-        if (state := checkpoint.get("callbacks", {}).get(self.state_key)) is not None:
-            check_version(f"The checkpoint's {type(self).__name__} state", state.get("version"), STATE_VERSION)
-        return state
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._resume_randomness(trainer)
@@ -114,27 +109,6 @@ class HumbleCallback(Callback):
         if len(self._random_states) == trainer.world_size:
             state = self._random_states[trainer.global_rank]
             internals.restart_epoch(trainer, lambda: set_random_state(state, *_generators(trainer)))
-
-
-class Declarations(HumbleCallback):
-    """What the monitor says of the module, for all callbacks to read."""
-
-    def __init__(self, adapter: Adapter, output: str | None) -> None:
-        super().__init__()
-        self.adapter, self.output = adapter, output
-
-
-def adapter_of(trainer: Trainer) -> Adapter:
-    return next((each.adapter for each in internals.callbacks(trainer, Declarations)), Adapter())
-
-
-def output_of(trainer: Trainer) -> str:
-    declared = next((each.output for each in internals.callbacks(trainer, Declarations)), None)
-    return declared or getattr(trainer.lightning_module, "output_kind", "logits")
-
-
-def task_of(trainer: Trainer) -> Task:
-    return make_task(output_of(trainer))
 
 
 def _generators(trainer: Trainer) -> tuple[torch.device, list[torch.Generator]]:

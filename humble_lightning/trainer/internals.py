@@ -9,17 +9,9 @@ from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource, _request_dataloader
 
+from humble_lightning.core.isolation import patch
+
 COMPILED_STEPS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
-
-
-def patch(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    """Sets an attribute on one instance until ``undo`` closes."""
-    attributes = vars(owner)
-    if name in attributes:
-        undo.callback(attributes.__setitem__, name, attributes[name])
-    else:
-        undo.callback(attributes.pop, name, None)
-    attributes[name] = value
 
 
 def allow_gradients(undo: ExitStack, trainer: Trainer) -> None:
@@ -48,6 +40,7 @@ def call_checkpoint_hooks_always(trainer: Trainer, base: type) -> None:
 
 
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """The whole checkpoint that the Trainer would write now."""
     return trainer._checkpoint_connector.dump_checkpoint(False)
 
 
@@ -67,6 +60,7 @@ def _restore(trainer: Trainer) -> None:
 
 
 def callbacks(trainer: Trainer, kind: Any = object) -> list[Any]:
+    """The Trainer's callbacks of one class, or of a tuple of them."""
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
 
 
@@ -74,18 +68,19 @@ class _Remembered:
     """Stands in for a source's ``dataloader()``, so that we and Lightning get the very same loaders."""
 
     def __init__(self, source: _DataLoaderSource) -> None:
-        self.source, self.unclaimed = source, False
+        self.source = source
+        self.unclaimed = False
         self.latest: Any = None
 
     def __call__(self) -> Any:
         if not self.unclaimed:
-            self.latest = _DataLoaderSource.dataloader(self.source)
+            self.latest = type(self.source).dataloader(self.source)
         self.unclaimed = False
         return self.latest
 
     def peek(self) -> Any:
         if self.latest is None and self.source.is_defined():
-            self.latest = _request_dataloader(_DataLoaderSource(self.source.instance, self.source.name))
+            self.latest = _request_dataloader(type(self.source)(self.source.instance, self.source.name))
             self.unclaimed = True
         return self.latest
 
@@ -95,6 +90,7 @@ def _fit_source(trainer: Trainer, split: str) -> _DataLoaderSource:
 
 
 def remember_fit_loaders(trainer: Trainer) -> None:
+    """Lets ``fit_loaders`` give the loaders of the fit that is starting, also after it."""
     for split in ("train", "val"):
         source = _fit_source(trainer, split)
         vars(source)["dataloader"] = _Remembered(source)
@@ -110,6 +106,7 @@ def fit_loaders(trainer: Trainer, split: str) -> Any:
 
 
 def loaders_come_from_hooks(trainer: Trainer) -> bool:
+    """Whether a module or datamodule makes the training loaders, and ``fit`` was given none."""
     return _fit_source(trainer, "train").is_module()
 
 
@@ -153,6 +150,7 @@ def dataset_indices(loader: Any, batch_idx: int) -> list[int] | None:
 
 
 def is_compiled(module: LightningModule) -> bool:
+    """Whether the module, or any part of it, went through ``torch.compile``."""
     return module._compiler_ctx is not None or any(hasattr(layer, "_orig_mod") for layer in module.modules())
 
 

@@ -6,14 +6,16 @@ from collections.abc import Iterable, Sized
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler, Subset
+
+from humble_lightning.trainer.packages import either
 
 
 def each_loader(loaders: Any) -> list[Any]:
+    """The single loaders in whatever Lightning takes for one or several."""
     if loaders is None:
         return []
-    if isinstance(loaders, CombinedLoader):
+    if isinstance(loaders, either("utilities.CombinedLoader")):
         return loaders.flattened
     parts = list(loaders.values()) if isinstance(loaders, dict) else loaders
     if isinstance(parts, list | tuple) and parts and not any(isinstance(p, tuple | list | dict) for p in parts):
@@ -21,11 +23,26 @@ def each_loader(loaders: Any) -> list[Any]:
     return [loaders]  # one loader, or a list of ready batches
 
 
+def first_batch(loader: Any) -> Any:
+    """Without starting workers or using up a stream. ``None`` where that cannot be done."""
+    if isinstance(loader, list | tuple):
+        return next(iter(loader), None)
+    if not _has_batches(loader):
+        return None
+    states = [(generator, generator.get_state()) for generator in generators_of(loader)]
+    batches = list(itertools.islice(loader.batch_sampler, 1))
+    for generator, state in states:
+        generator.set_state(state)
+    return next(iter(_with_batches(loader, batches)), None)
+
+
 def sampler_of(loader: Any) -> Any:
+    """What orders a loader's rows, or ``None``."""
     return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
 
 
 def generators_of(loaders: Any) -> list[torch.Generator]:
+    """The random generators that loaders and their samplers have of their own."""
     owners = [owner for loader in each_loader(loaders) for owner in (loader, sampler_of(loader))]
     return list(dict.fromkeys(owner.generator for owner in owners if getattr(owner, "generator", None) is not None))
 
@@ -33,7 +50,9 @@ def generators_of(loaders: Any) -> list[torch.Generator]:
 def unshard(sampler: Any, seed: int = 0) -> None:
     """Makes a distributed sampler, in place, yield every row."""
     if isinstance(sampler, DistributedSampler):
-        sampler.num_replicas, sampler.rank, sampler.seed = 1, 0, seed
+        sampler.num_replicas = 1
+        sampler.rank = 0
+        sampler.seed = seed
         sampler.num_samples = sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
 
 
@@ -65,7 +84,8 @@ def random_batches(loader: Any, rows: int) -> Iterable[Any]:
 def row_total(loaders: Any) -> int | None:
     """The number of rows in the first loader, over all ranks."""
     loader = next(iter(each_loader(loaders)), None)
-    dataset, sampler = getattr(loader, "dataset", None), sampler_of(loader)
+    dataset = getattr(loader, "dataset", None)
+    sampler = sampler_of(loader)
     if not isinstance(dataset, Sized) or getattr(loader, "batch_sampler", None) is None:
         return None
     partial = isinstance(sampler, Sized) and not isinstance(sampler, DistributedSampler)
@@ -88,7 +108,7 @@ def _has_batches(loader: Any) -> bool:
 
 
 def _in_batches(indices: list[int], size: int) -> list[list[int]]:
-    return [indices[start : start + size] for start in range(0, len(indices), size)]
+    return list(map(list, itertools.batched(indices, size, strict=False)))
 
 
 def _with_batches(loader: DataLoader, batches: list[list[int]]) -> DataLoader:

@@ -5,42 +5,58 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch import Trainer
+from torch import nn
 
-from humble_lightning.core.adapter import Adapter
-from humble_lightning.core.inputs import Inputs, row_count
+from humble_lightning.core.architecture import Architecture
+from humble_lightning.core.batch import Batch
 from humble_lightning.errors import HumbleError
 from humble_lightning.trainer import internals
-from humble_lightning.trainer.loaders import base_dataset, each_loader, random_batches, row_total, whole
-
-Batch = tuple[Inputs, Any]
+from humble_lightning.trainer.loaders import each_loader, random_batches, row_total, whole
+from humble_lightning.trainer.packages import is_overridden
 
 
 class Sources:
-    """``calibration`` and ``training`` are loaders that the user gave, which come before any that are found."""
+    """A Trainer's data, in batches as its module's steps get them.
 
-    def __init__(self, trainer: Trainer, adapter: Adapter, calibration: Any = None, training: Any = None) -> None:
-        self.trainer, self.adapter = trainer, adapter
-        self.given_calibration, self.given_training = calibration, training
+    Args:
+        trainer: The Trainer.
+        architecture: What takes batches apart. It may be set later, when it is known.
+        calibration: A loader that the user gave, which comes before any that is found.
+        training: The same, of training rows.
+    """
+
+    def __init__(
+        self, trainer: Trainer, architecture: Architecture | None = None, calibration: Any = None, training: Any = None
+    ) -> None:
+        self.trainer = trainer
+        self.architecture = architecture
+        self.given_calibration = calibration
+        self.given_training = training
         self.owner: Any = getattr(trainer, "datamodule", None) or trainer.lightning_module
 
+    @property
+    def calibrates_on_validation(self) -> bool:
+        """Whether there are no rows for calibration alone."""
+        return self.given_calibration is None and not hasattr(self.owner, "calibration_dataloader")
+
     @functools.cached_property
-    def calibration(self) -> tuple[Any, str]:
-        """The loader, and its origin: ``given``, ``calibration`` or ``validation``."""
+    def calibration(self) -> Any:
+        """The loader that was given, else the datamodule's own for it, else the validation loader."""
         if self.given_calibration is not None:
-            return self.given_calibration, "given"
-        if hasattr(self.owner, "calibration_dataloader"):
-            return self._from_hook("calibration_dataloader"), "calibration"
+            return self.given_calibration
+        if not self.calibrates_on_validation:
+            return self._from_hook("calibration_dataloader")
         if not (loaders := self._fit_loaders("val")):
             raise HumbleError(
                 "The gate needs calibration data, and there is no validation loader. Pass rows that were not trained "
                 "on and are not test rows: UncertaintyMonitor(calibration=loader)."
             )
-        return loaders[0], "validation"
+        return loaders[0]
 
     @functools.cached_property
     def training(self) -> Any:
+        """The loader that was given, else the fit's own."""
         loaders = each_loader(self.given_training) or self._fit_loaders("train")
         if len(loaders) != 1:
             raise HumbleError(
@@ -49,30 +65,27 @@ class Sources:
             )
         return loaders[0]
 
-    def calibration_batches(self) -> Iterator[Batch]:
-        return self.batches(self.calibration[0])
-
     def training_batches(self, rows: int) -> Iterator[Batch]:
         """A random sample, which may pass ``rows`` by less than a batch."""
-        for inputs, target in self.batches(random_batches(self.training, rows)):
-            yield inputs, target
-            if (rows := rows - row_count(inputs)) <= 0:
+        for batch in self.batches(random_batches(self.training, rows)):
+            yield batch
+            rows -= len(batch)
+            if rows <= 0:
                 return
 
     def training_rows(self) -> int:
-        return row_total(self.training) or sum(row_count(inputs) for inputs, _ in self.batches(self.training))
+        """The number of training rows, over all ranks."""
+        return row_total(self.training) or sum(map(len, self.batches(self.training)))
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Batch]:
-        for batch in whole(loader):
-            yield self.adapter.split(internals.to_module(self.trainer, batch), self.trainer.lightning_module)
+        """All of a loader's batches, taken apart."""
+        assert self.architecture is not None
+        return map(self.architecture.split, self.transferred(loader))
 
-    def names(self) -> list[str] | None:
-        """Of the classes or targets, where the datamodule or the data set has them."""
-        for holder in (self.owner, base_dataset(self.calibration[0])[0]):
-            for attribute in ("target_names", "class_names", "classes"):
-                if isinstance(names := getattr(holder, attribute, None), list | tuple):
-                    return [str(name) for name in names]
-        return None
+    def transferred(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """All of a loader's batches, after the project's own transfer hooks."""
+        for batch in whole(loader):
+            yield internals.to_module(self.trainer, batch)
 
     def _fit_loaders(self, split: str) -> list[Any]:
         if (loaders := internals.fit_loaders(self.trainer, split)) is not None:
@@ -85,7 +98,7 @@ class Sources:
             loaders = getattr(self.owner, hook)()
             if all(getattr(loader, "dataset", ()) is not None for loader in each_loader(loaders)):
                 return loaders
-        except (AttributeError, TypeError, KeyError):
+        except AttributeError, TypeError, KeyError:
             pass  # its data is set up for fitting only
         return getattr(self._set_up_for_fit, hook)()
 
@@ -93,8 +106,8 @@ class Sources:
     def _set_up_for_fit(self) -> Any:
         """A copy, so that the data under test, and a module's loaded layers, stay as they are."""
         owner = copy.copy(self.owner)
-        if isinstance(owner, LightningModule):
+        if isinstance(owner, nn.Module):
             vars(owner).update({name: dict(vars(owner)[name]) for name in ("_modules", "_parameters", "_buffers")})
-            owner.trainer = self.trainer
+            owner.trainer = self.trainer  # type: ignore[assignment]
         owner.setup("fit")
         return owner

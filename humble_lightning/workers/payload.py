@@ -9,28 +9,33 @@ from typing import Any
 
 import cloudpickle
 import torch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
 
 from humble_lightning.errors import HumbleError
+from humble_lightning.trainer.packages import either
+from humble_lightning.workers.reinit import Reset
 
 _FAILURES = (TypeError, AttributeError, RuntimeError, ValueError, NotImplementedError, pickle.PicklingError)
+_TRAINERS = either("Trainer")
 
 
 @dataclass
 class Payload:
+    """The module, its data and the settings of its fit."""
+
     module: LightningModule
     datamodule: LightningDataModule | None
     #: The parent's own, so that no worker can draw another split. ``None`` where they are made anew each epoch.
     loaders: dict[str, Any] | None
     callbacks: list[Callback]
     settings: dict[str, Any]
-    #: ``own`` for the module's ``reset_parameters``, or the name of the layer to reset; empty for the whole module.
-    reset: str
+    reset: Reset
     #: The number of ranks over which member 0 spreads one batch.
     ranks: int
     backends: dict[str, Any]
 
     def save(self, path: Path) -> None:
+        """Names the attribute at fault, if one cannot be copied."""
         try:
             torch.save(self, path, pickle_module=_PICKLE)
         except _FAILURES as error:
@@ -40,11 +45,13 @@ class Payload:
             ) from error
 
     @staticmethod
-    def load(path: Path) -> "Payload":
+    def load(path: Path) -> Payload:
+        """Maps the tensors, so that workers share the memory of those that they never change."""
         return torch.load(path, map_location="cpu", mmap=True, weights_only=False)  # written by our own parent
 
 
 def backend_settings() -> dict[str, Any]:
+    """The settings of torch that belong to a process and change training."""
     return {
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -56,6 +63,7 @@ def backend_settings() -> dict[str, Any]:
 
 
 def apply_backend_settings(settings: dict[str, Any]) -> None:
+    """Takes what ``backend_settings`` gave."""
     if settings["deterministic"]:
         torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
     torch.backends.cudnn.benchmark = settings["benchmark"]
@@ -66,7 +74,9 @@ def apply_backend_settings(settings: dict[str, Any]) -> None:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        return (type(None), ()) if isinstance(value, Trainer) else super().reducer_override(value)
+        if isinstance(value, _TRAINERS):
+            return type(None), ()
+        return super().reducer_override(value)
 
 
 _PICKLE = types.SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler)

@@ -1,30 +1,31 @@
 """Turns the user's fit into the one that each worker runs."""
 
-import contextlib
 from collections.abc import Sequence
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch import callbacks as builtin
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor, nn
 
-from humble_lightning.core.network import Architecture, layers_in_call_order
 from humble_lightning.core.randomness import own_randomness
+from humble_lightning.core.twins import layer_of, twins, used_parameters
 from humble_lightning.errors import HumbleError
 from humble_lightning.trainer import internals
-from humble_lightning.trainer.callback import Declarations, HumbleCallback, adapter_of, output_of, task_of
+from humble_lightning.trainer.callback import HumbleCallback
+from humble_lightning.trainer.packages import either
 from humble_lightning.trainer.sources import Sources
+from humble_lightning.trainer.witnessing import architecture_in_fit, for_workers
 from humble_lightning.workers.payload import Payload, backend_settings
+from humble_lightning.workers.reinit import Reset
 
-OBSERVERS = (
-    HumbleCallback,
-    builtin.Checkpoint,
-    builtin.DeviceStatsMonitor,
-    builtin.EarlyStopping,
-    builtin.LearningRateMonitor,
-    builtin.ProgressBar,
-    builtin.ThroughputMonitor,
-    builtin.Timer,
+OBSERVERS = either(
+    "callbacks.Checkpoint",
+    "callbacks.DeviceStatsMonitor",
+    "callbacks.EarlyStopping",
+    "callbacks.LearningRateMonitor",
+    "callbacks.ProgressBar",
+    "callbacks.ThroughputMonitor",
+    "callbacks.Timer",
 )
 TRAINING_HOOKS = (
     "on_train_epoch_start on_train_epoch_end on_train_batch_start on_train_batch_end on_before_backward "
@@ -33,54 +34,76 @@ TRAINING_HOOKS = (
 
 
 def plan_fit(trainer: Trainer, module: LightningModule, callbacks: Sequence[Callback], reinit: str) -> Payload:
+    """What each worker needs to train as member 0 does, with ``callbacks`` and from other weights."""
     _point_out_lone_callbacks(trainer, callbacks)
-    settings, ranks = internals.trainer_settings(trainer), trainer.world_size
+    settings = internals.trainer_settings(trainer)
     if module.automatic_optimization:
         # Member 0 takes one batch on every rank for each step.
         for name in ("accumulate_grad_batches", "limit_train_batches", "limit_val_batches", "val_check_interval"):
             if isinstance(settings[name], int):
-                settings[name] *= ranks
+                settings[name] *= trainer.world_size
     reloads = settings["reload_dataloaders_every_n_epochs"] and internals.loaders_come_from_hooks(trainer)
     return Payload(
         module=module,
         datamodule=getattr(trainer, "datamodule", None),
         loaders=None if reloads else {split: internals.fit_loaders(trainer, split) for split in ("train", "val")},
-        callbacks=[Declarations(adapter_of(trainer), output_of(trainer)), *callbacks],
+        callbacks=[for_workers(trainer), *callbacks],
         settings=settings,
         reset=_what_to_reset(trainer, module, reinit),
-        ranks=ranks,
+        ranks=trainer.world_size,
         backends=backend_settings(),
     )
 
 
-def _what_to_reset(trainer: Trainer, module: LightningModule, reinit: str) -> str:
+def _what_to_reset(trainer: Trainer, module: LightningModule, reinit: str) -> Reset:
+    architecture, _ = architecture_in_fit(trainer)
+    weights = {name: each for name, each in architecture.live_weights().items() if isinstance(each, nn.Parameter)}
+    try:
+        with own_randomness(module.device), trainer.precision_plugin.forward_context():
+            batch = next(Sources(trainer, architecture).training_batches(2))
+            used = used_parameters(architecture, batch.inputs) or list(weights)
+    except HumbleError:  # a module that no adapter can call, such as a GAN, still trains
+        used = list(weights)
+    trained = _trained_twins(used, weights)
+    copies = {name: twin for name, twin in trained.items() if _follows(weights[name], weights[twin])}
     if reinit == "all":
-        return ""
+        return Reset([""], copies)
     if reinit == "auto" and hasattr(module, "reset_parameters"):
-        return "own"
-    architecture = Architecture(module, adapter_of(trainer), task_of(trainer).paired)
-    layers = architecture.layers()
-    order = [name for name, layer in layers.items() if next(layer.parameters(recurse=False), None) is not None]
-    # A module that no adapter can call, such as a GAN, still trains; its last layer is then the last declared.
-    with contextlib.suppress(HumbleError, RuntimeError, TypeError), own_randomness(module.device):
-        inputs, _ = next(Sources(trainer, architecture.adapter).training_batches(2))
-        order = layers_in_call_order(architecture, inputs) or order
-    trainable = [name for name in order if any(weight.requires_grad for weight in layers[name].parameters())]
-    if not trainable:
+        return Reset(None, copies)
+    varying = [name for name in used if weights[name].requires_grad or name in trained]
+    if not varying:
         raise HumbleError("The module has no trainable layer, so an ensemble's members could not differ.")
+    # A lone parameter after the last layer, such as a scale, has no fresh value to take.
+    last = next((name for name in reversed(varying) if weights[name].ndim > 1), varying[-1])
+    layers = list(dict.fromkeys([layer_of(trained.get(last, last)), layer_of(last)]))
     rank_zero_info(
-        f"Ensemble members keep your weights, which may be pretrained, and get a fresh {trainable[-1] or 'module'} and "
+        f"Ensemble members keep your weights, which may be pretrained, and get a fresh {layers[0] or 'module'} and "
         'their own data order. If you train from scratch, DeepEnsemble(reinit="all") makes them differ more.'
     )
-    return trainable[-1]
+    return Reset(layers, copies)
+
+
+def _trained_twins(used: list[str], weights: dict[str, Tensor]) -> dict[str, str]:
+    """Where the prediction comes from an average of the trained weights, the trained one behind each of its own."""
+    unused = weights.keys() - set(used)
+    others = [name for name, weight in weights.items() if weight.requires_grad and name in unused]
+    found = twins(used, others, weights)
+    whole_copy = len(set(found.values())) == len(used)
+    return {name: twin for name, twin in found.items() if whole_copy or torch.equal(weights[name], weights[twin])}
+
+
+def _follows(weight: Tensor, twin: Tensor) -> bool:
+    """Two trainable weights that differ may be two networks, and not one with its average."""
+    return not weight.requires_grad or torch.equal(weight, twin)
 
 
 def _point_out_lone_callbacks(trainer: Trainer, shared: Sequence[Callback]) -> None:
+    defaults = {getattr(base, hook) for base in either("Callback") for hook in TRAINING_HOOKS.split()}
     lone = [
         type(callback).__name__
         for callback in internals.callbacks(trainer)
-        if not isinstance(callback, (*OBSERVERS, *map(type, shared)))
-        and any(is_overridden(hook, callback, Callback) for hook in TRAINING_HOOKS.split())
+        if not isinstance(callback, (HumbleCallback, *OBSERVERS, *map(type, shared)))
+        and any(getattr(getattr(callback, hook), "__func__", None) not in defaults for hook in TRAINING_HOOKS.split())
     ]
     if lone:
         rank_zero_warn(

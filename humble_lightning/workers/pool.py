@@ -46,7 +46,9 @@ def worker_context() -> Any:
     return context
 
 
-class Crew:
+class WorkerPool:
+    """The workers of one process's members. Any call raises ``MemberError`` once one of them has failed."""
+
     def __init__(self) -> None:
         self._processes: dict[int, Any] = {}
         self._pipes: dict[int, Connection] = {}
@@ -62,7 +64,9 @@ class Crew:
         checkpoints: Mapping[int, dict[str, Any]],
         threads: int,
     ) -> None:
-        folder, context = Path(self._folder.name), worker_context()
+        """Starts a worker for each member in ``devices``, from its checkpoint if it has one."""
+        folder = Path(self._folder.name)
+        context = worker_context()
         payload.save(folder / "payload.pt")
         environment = {
             name: value
@@ -79,7 +83,8 @@ class Crew:
             process = context.Process(target=worker.run, args=(job, theirs), name=f"member {member}")
             with _main_hidden(), theirs:
                 process.start()
-            self._processes[member], self._replies[member] = process, []
+            self._processes[member] = process
+            self._replies[member] = []
             threading.Thread(target=self._listen, args=(member, self._pipes[member]), daemon=True).start()
 
     def await_start(self) -> None:
@@ -88,27 +93,29 @@ class Crew:
         self._folder.cleanup()
 
     def tell(self, kind: str, content: Any = None) -> None:
+        """Sends every worker a message that needs no reply."""
         for pipe in self._pipes.values():
             with contextlib.suppress(OSError):  # its listener reports the death
                 pipe.send((kind, content))
         while not self._messages.empty():
             self._receive()
 
-    def ask(self, kind: str) -> dict[int, Any]:
-        self.tell(kind)
-        return self.replies()
-
-    def replies(self) -> dict[int, Any]:
+    def ask(self, kind: str, content: Any = None) -> dict[int, Any]:
+        """Sends every worker a message, and returns their replies by member."""
+        self.tell(kind, content)
         while not all(self._replies.values()):
             self._receive()
         return {member: _unpack(waiting.pop(0)) for member, waiting in self._replies.items()}
 
     def stop(self) -> None:
+        """Ends every worker at once."""
         for process in self._processes.values():
             process.kill()
         for process in self._processes.values():
             process.join()
-        self._processes, self._pipes, self._replies = {}, {}, {}
+        self._processes = {}
+        self._pipes = {}
+        self._replies = {}
         self._folder.cleanup()
 
     def _listen(self, member: int, pipe: Connection) -> None:
@@ -124,7 +131,8 @@ class Crew:
             self._replies[member].append(content)
         elif kind == "error":
             trace, out_of_memory = content
-            raise MemberError(f"Ensemble member {member} failed:\n\n{trace}{MEMORY_ADVICE * out_of_memory}")
+            advice = MEMORY_ADVICE if out_of_memory else ""
+            raise MemberError(f"Ensemble member {member} failed:\n\n{trace}{advice}")
         else:
             self._processes[member].join(10)
             code = self._processes[member].exitcode or 0
@@ -139,7 +147,8 @@ def _unpack(reply: Any) -> Any:
 @contextlib.contextmanager
 def _main_hidden() -> Iterator[None]:
     """Otherwise each worker would run the user's script again, which need have no ``__main__`` guard."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         yield
     finally:

@@ -1,17 +1,46 @@
 """Gives a copy of the user's module fresh weights."""
 
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from humble_lightning.core.architecture import Architecture
+from humble_lightning.core.isolation import preserved
+
+
+@dataclass(frozen=True)
+class Reset:
+    """What is fresh in a member.
+
+    Attributes:
+        layers: The names of the layers to reset, ``""`` for the whole module. ``None`` for its ``reset_parameters``.
+        copies: For each weight of an average such as an EMA, the trained weight that it starts as a copy of.
+    """
+
+    layers: list[str] | None
+    copies: dict[str, str] = field(default_factory=dict)
+
+    @torch.no_grad()
+    def apply(self, module: nn.Module) -> None:
+        """Draws the fresh weights from torch's global generator."""
+        architecture = Architecture(module)
+        weights = architecture.live_weights()
+        before = {source: weights[source].clone() for source in self.copies.values()}
+        if self.layers is None:
+            module.reset_parameters()  # type: ignore[operator]
+        for name in self.layers or ():
+            reset_layers(architecture.layers()[name])
+        for name, source in self.copies.items():
+            if not torch.equal(weights[source], before[source]):
+                weights[name].copy_(weights[source])
+
 
 def reset_layers(root: nn.Module) -> None:
     """Resets every trainable part of ``root``, children first. Frozen parts stay, with their statistics."""
-    kept = {weight: weight.detach().clone() for weight in root.parameters() if not weight.requires_grad}
     _reset(root, set())
-    with torch.no_grad():
-        for weight, value in kept.items():
-            weight.copy_(value)
 
 
 @torch.no_grad()
@@ -26,10 +55,22 @@ def _reset(layer: nn.Module, done: set[nn.Module]) -> None:
     own = dict(layer.named_parameters(recurse=False))
     if parametrize.is_parametrized(layer):
         own |= dict(layer.parametrizations.named_parameters())  # type: ignore[union-attr]
-    before = {name: weight.clone() for name, weight in own.items()}
+    before = {name: weight.clone() for name, weight in own.items() if weight.requires_grad}
     if reset := getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None):
-        reset()
-    for name, weight in own.items():
+        with _frozen_set_aside(layer):
+            reset()
+    for name, earlier in before.items():
         # Bare and weight-normed parameters have no scheme to repeat. Shuffling keeps their distribution.
-        if torch.equal(weight, before[name]):
+        if torch.equal(weight := own[name], earlier):
             weight.copy_(weight.reshape(-1)[torch.randperm(weight.numel())].reshape(weight.shape))
+
+
+def _frozen_set_aside(layer: nn.Module) -> ExitStack:
+    """Scratch tensors take their place. A write to the real ones would copy memory that all workers share."""
+    slots = [part._parameters for part in layer.modules()]
+    undo = ExitStack()
+    undo.enter_context(preserved(slots))
+    for parameters in slots:
+        frozen = {name: weight for name, weight in parameters.items() if weight is not None and not weight.requires_grad}
+        parameters.update({name: nn.Parameter(torch.empty_like(weight), False) for name, weight in frozen.items()})
+    return undo

@@ -17,29 +17,29 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader
 
 from humble_lightning.allocator import keep_freed_memory
-from humble_lightning.core.network import Architecture
 from humble_lightning.errors import HumbleError
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.callback import HumbleCallback
 from humble_lightning.trainer.loaders import each_loader, generators_of, sampler_of, unshard
+from humble_lightning.trainer.packages import either, package_of
 from humble_lightning.workers.payload import Payload, apply_backend_settings
-from humble_lightning.workers.reinit import reset_layers
+from humble_lightning.workers.weights import EvaluatedWeights, FrozenWeights, without_shared
 
 #: The epoch, the batches done in it, and 1 once the validation after them is done.
-Position = tuple[float, float, int]
+type Position = tuple[float, float, int]
 START: Position = (-1, 0, 0)
 END: Position = (math.inf, 0, 0)
 
 
 @dataclass
 class Job:
+    """What sets one member's worker apart from the others."""
+
     payload: Path
     checkpoint: Path | None
     seed: int
@@ -50,6 +50,7 @@ class Job:
 
 
 def run(job: Job, pipe: Connection) -> None:
+    """The whole life of a worker process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and decides
     station = Station(pipe)
     try:
@@ -64,22 +65,26 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 def check_finite(module: LightningModule) -> None:
+    """Refuses a module whose training has diverged."""
     for name, weight in module.named_parameters():
-        if not weight.isfinite().all():
+        if weight.requires_grad and not weight.isfinite().all():
             raise HumbleError(f"Training diverged: the loss or gradients turned NaN, and {name} is no longer finite.")
 
 
-class Station(HumbleCallback, Checkpoint):
+class Station(HumbleCallback, *either("callbacks.Checkpoint")):  # type: ignore[misc]
     """Where the worker waits for the parent. As a ``Checkpoint`` it runs when the parent's checkpoints are taken."""
 
     trains = True
 
     def __init__(self, pipe: Connection) -> None:
         super().__init__()
-        self.pipe, self.permit, self.batches = pipe, START, 0
+        self.pipe = pipe
+        self.permit = START
+        self.batches = 0
+        self.frozen: FrozenWeights | None = None
         self.inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self.logs: list[tuple[dict[str, float], int | None]] = []
-        self.final: bytes | None = None
+        self.final: dict[str, Any] | None = None
         self.finishing = False
 
     def listen(self) -> None:
@@ -117,6 +122,7 @@ class Station(HumbleCallback, Checkpoint):
         self.final = self._checkpoint(trainer)
 
     def wait(self, trainer: Trainer, position: Position) -> None:
+        """Answers the parent until it permits more than ``position``."""
         while position >= self.permit and not self.finishing:
             kind, content = self.inbox.get()
             if kind == "permit":
@@ -125,19 +131,26 @@ class Station(HumbleCallback, Checkpoint):
             elif kind == "report":
                 self.send_report(trainer)
             elif kind == "checkpoint":
-                self.pipe.send(("reply", self.final or self._checkpoint(trainer)))
+                self.send_checkpoint(trainer, content)
             else:
                 self.finishing = trainer.should_stop = True
 
+    def send_checkpoint(self, trainer: Trainer, parents_frozen: set[str]) -> None:
+        """Leaves out the frozen weights that have changed neither here nor in the parent."""
+        assert self.frozen is not None
+        checkpoint = without_shared(self.final or self._checkpoint(trainer), parents_frozen & self.frozen.unchanged())
+        buffer = io.BytesIO()
+        torch.save(checkpoint, buffer)
+        self.pipe.send(("reply", buffer.getvalue()))
+
     def send_report(self, trainer: Trainer) -> None:
+        """Sends what was logged since the last report, and the progress bar's figures."""
         self.pipe.send(("reply", (self.logs, dict(trainer.progress_bar_metrics))))
         self.logs.clear()
 
-    def _checkpoint(self, trainer: Trainer) -> bytes:
+    def _checkpoint(self, trainer: Trainer) -> dict[str, Any]:
         check_finite(trainer.lightning_module)
-        checkpoint = {key: part for key, part in internals.dump_checkpoint(trainer).items() if "hyper_param" not in key}
-        torch.save(checkpoint, buffer := io.BytesIO())
-        return buffer.getvalue()
+        return {key: part for key, part in internals.dump_checkpoint(trainer).items() if "hyper_param" not in key}
 
 
 class _Forwarder(DummyLogger):
@@ -153,32 +166,34 @@ def _train(job: Job, station: Station) -> None:
     threading.Thread(target=station.listen, daemon=True).start()
     _settle(job)
     payload = Payload.load(job.payload)
-    module, settings = payload.module, payload.settings
+    module = payload.module
+    package = package_of(module)
+    station.frozen = FrozenWeights(module)
     _prepare_data(payload, job.seed)
-    trainer = Trainer(
+    trainer = package.Trainer(
         accelerator=job.device.type,
         devices=1 if job.device.type == "cpu" else [job.device.index or 0],
-        plugins=[LightningEnvironment()],
-        callbacks=[*payload.callbacks, station],
+        plugins=[package.plugins.environments.LightningEnvironment()],
+        callbacks=[EvaluatedWeights(), *payload.callbacks, station],
         logger=_Forwarder(station.logs),
         enable_checkpointing=True,  # by the station alone
         enable_progress_bar=False,
         enable_model_summary=False,
         num_sanity_val_steps=0,
         default_root_dir=job.payload.parent,
-        **settings,
+        **payload.settings,
     )
     apply_backend_settings(payload.backends)
     module.cpu()
     seed_everything(job.seed, workers=os.environ.get("PL_SEED_WORKERS") == "1", verbose=False)
-    if payload.reset == "own":
-        module.reset_parameters()  # type: ignore[operator]
-    else:
-        reset_layers(Architecture(module).layers()[payload.reset])
+    if job.checkpoint is None:
+        payload.reset.apply(module)
+    module.strict_loading = False  # its checkpoint lacks the frozen weights, which the payload has
     trainer.fit(module, datamodule=payload.datamodule, ckpt_path=job.checkpoint, weights_only=False)
     station.wait(trainer, END)
     station.send_report(trainer)
-    station.pipe.send(("reply", station.final))
+    station.finishing = False
+    station.wait(trainer, END)  # for the last request for its checkpoint
 
 
 def _settle(job: Job) -> None:

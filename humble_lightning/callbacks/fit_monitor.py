@@ -1,0 +1,89 @@
+"""What the monitor does during a fit: it logs the plain network's calibration, and notes which rows were seen."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from humble_lightning.callbacks.building import check_validation_modes
+from humble_lightning.callbacks.loops import FitValidation, numbered
+from humble_lightning.core.architecture import Architecture
+from humble_lightning.errors import HumbleError
+from humble_lightning.evaluation.leaks import FitRecord
+from humble_lightning.trainer import internals
+from humble_lightning.trainer.loaders import each_loader
+from humble_lightning.trainer.names import check_same_classes, numbered_classes
+from humble_lightning.trainer.sources import Sources
+from humble_lightning.trainer.witnessing import announce, finding_in_fit, probe_in_fit
+from humble_lightning.witness.finding import Finding
+
+
+class FitMonitor:
+    """One fit, as the monitor follows it.
+
+    Args:
+        sources: The Trainer's data.
+        check: Refuses a finding that the monitor's settings make no sense for.
+    """
+
+    def __init__(self, sources: Sources, check: Callable[[Finding], None]) -> None:
+        self.sources = sources
+        self.trainer: Trainer = sources.trainer
+        self.check = check
+        self._validations: list[FitValidation] = []
+        self._validated = False
+        self._first_epoch: int | None = None
+        self._architecture: Architecture | None = None
+
+    def note_training(self, record: FitRecord, batch: Any) -> None:
+        """Takes every training batch, and notes those of the first epoch."""
+        trainer = self.trainer
+        if self._first_epoch is None:
+            self._first_epoch = trainer.current_epoch
+            self._begin(record, batch)
+        if trainer.current_epoch == self._first_epoch and self._architecture is not None:
+            with suppress(HumbleError):  # training batches may have a form of their own
+                record.add_training(self._architecture.split(batch), trainer.world_size)
+
+    def start_validation(self) -> None:
+        """Begins a validation, or the sanity check."""
+        loaders = each_loader(self.trainer.val_dataloaders)
+        self._validations += [FitValidation(self.trainer) for _ in loaders[len(self._validations) :]]
+        del self._validations[len(loaders) :]
+        for validation, loader in zip(self._validations, loaders, strict=True):
+            validation.start(loader, fingerprint=not self._validated)
+
+    def around_step(self, loader: int, batch: Any, step: Callable[[], Any]) -> Any:
+        """Runs and measures one validation step."""
+        validation = self._validations[loader]
+        before = validation.finding
+        result = validation.around_step(batch, step)
+        if not loader and validation.finding is not None and validation.finding is not before:
+            announce(self.trainer, validation.finding)
+            if before is None:
+                self._accept(validation.finding)
+        return result
+
+    def end_validation(self, record: FitRecord) -> None:
+        """Logs the figures of each loader."""
+        module = self.trainer.lightning_module
+        for number, validation in enumerate(self._validations):
+            scalars = numbered(validation.scalars(), number, len(self._validations))
+            module.log_dict(scalars, sync_dist=True, add_dataloader_idx=False)
+        if not (self._validated or self.trainer.sanity_checking):
+            record.validation = self._validations[0].fingerprints()
+            self._validated = True
+
+    def _begin(self, record: FitRecord, batch: Any) -> None:
+        self._accept(finding_in_fit(self.trainer))
+        loaders = each_loader(internals.fit_loaders(self.trainer, "train"))
+        record.begin(numbered_classes(loaders[0]) if loaders else None)
+        check_same_classes(record.classes, internals.fit_loaders(self.trainer, "val"), "validation")
+        check_same_classes(record.classes, self.sources.given_calibration, "calibration")
+        if (probe := probe_in_fit(self.trainer, batch)) is not None:
+            self._architecture = probe.architecture
+
+    def _accept(self, finding: Finding) -> None:
+        check_validation_modes(finding, self.sources)
+        self.check(finding)

@@ -1,0 +1,33 @@
+"""Small operations on single tensors."""
+
+import torch
+from torch import Tensor
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    """Written with ``permute``, which unlike ``memory_format`` works under vmap. Only images change."""
+    if tensor.ndim != 4:
+        return tensor
+    return tensor.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    """Widens half precision and integers, and leaves double precision alone."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def nearly_equal(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors are equal but for the rounding of another batch size, kernel or device."""
+    if first.shape != second.shape:
+        return False
+    if min(first.element_size(), second.element_size()) < 4:
+        tolerance = 5e-2
+    elif first.is_cpu and second.is_cpu:
+        tolerance = 1e-3
+    else:
+        tolerance = 1e-2
+    first = first.detach().cpu().double()
+    second = second.detach().cpu().double()
+    finite = second[second.isfinite()].abs()
+    scale = float(finite.max()) if len(finite) else 0.0
+    return torch.allclose(first, second, rtol=0, atol=tolerance * scale + 1e-7, equal_nan=True)

@@ -1,0 +1,63 @@
+"""The metrics of one condition, fed batch by batch, and the few numbers that are kept for each row."""
+
+from collections.abc import Collection
+
+from torch import Tensor
+
+from humble_lightning import metrics
+from humble_lightning.core.task import Measures, Prediction, Task
+from humble_lightning.core.trees import Rows, join_rows, take_rows
+
+
+class Scorecard:
+    """Lives on the CPU and in one process; ``merge`` joins those of several.
+
+    Args:
+        only: The names of the metrics to compute. All by default.
+    """
+
+    def __init__(self, only: Collection[str] | None = None) -> None:
+        self.only = only
+        self.metrics: dict[str, metrics.Estimator] = {}
+        self.parts: list[Rows] = []
+
+    def update(self, task: Task, prediction: Prediction, target: Tensor, wrong: Tensor, columns: Rows) -> None:
+        """Feeds the task's metrics and the gate's, and keeps the rows' values with these further ``columns``."""
+        self.feed(task.measures(prediction, target))
+        self.feed(gate_measures(wrong, prediction.deferred))
+        self.feed({"aurc": (metrics.AURC, prediction.score, wrong)})
+        outcome = {"wrong": wrong, "deferred": prediction.deferred, "score": prediction.score}
+        self.parts.append(task.row_values(prediction, target) | columns | outcome)
+
+    def feed(self, measures: Measures) -> None:
+        """Updates each metric, which is made when it first comes."""
+        for name, (make, *values) in measures.items():
+            if self.only is None or name in self.only:
+                if name not in self.metrics:
+                    self.metrics[name] = make(sync_on_compute=False)
+                self.metrics[name].update(*values)
+
+    def merge(self, other: Scorecard) -> None:
+        """Adds what another process measured."""
+        for name, metric in other.metrics.items():
+            if self.metrics.setdefault(name, metric) is not metric:
+                self.metrics[name].merge_state(metric)
+        self.parts += other.parts
+
+    def estimates(self) -> dict[str, metrics.Estimate]:
+        """Each metric's value and interval."""
+        return {name: metric.estimate() for name, metric in self.metrics.items()}
+
+    def rows(self) -> Rows:
+        """Every row's values, in the order of the data."""
+        rows = join_rows(self.parts)
+        return take_rows(rows, rows["position"].argsort(stable=True))
+
+
+def gate_measures(wrong: Tensor, deferred: Tensor) -> Measures:
+    """The metrics of the gate's decisions, which are the same for every task."""
+    return {
+        "deferral": (metrics.DeferralRate, deferred),
+        "risk": (metrics.Risk, wrong, deferred),
+        "wrong_answered": (metrics.WrongAnswered, wrong, deferred),
+    }

@@ -1,0 +1,31 @@
+"""Lightning ships the same code twice, as ``lightning.pytorch`` and ``pytorch_lightning``. A project uses either."""
+
+import importlib
+import operator
+from typing import Any
+
+import lightning.pytorch
+import pytorch_lightning
+
+PACKAGES = (lightning.pytorch, pytorch_lightning)
+
+
+def either(*paths: str) -> tuple[Any, ...]:
+    """The classes at paths such as ``callbacks.EarlyStopping`` in both packages, for ``isinstance``."""
+    return tuple(operator.attrgetter(path)(package) for path in paths for package in PACKAGES)
+
+
+def package_of(value: Any) -> Any:
+    """The package that a Trainer, a module or a datamodule belongs to."""
+    bases = (pytorch_lightning.Trainer, pytorch_lightning.LightningModule, pytorch_lightning.LightningDataModule)
+    return pytorch_lightning if isinstance(value, bases) else lightning.pytorch
+
+
+def is_overridden(hook: str, owner: Any) -> bool:
+    """Whether a module or a datamodule has its own version of one of Lightning's hooks."""
+    helpers = importlib.import_module(f"{package_of(owner).__name__}.utilities.model_helpers")
+    return helpers.is_overridden(hook, owner)
+
+
+class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """A callback that the Trainers of both packages accept."""

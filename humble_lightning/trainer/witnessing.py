@@ -1,0 +1,130 @@
+"""What a Trainer's project predicts: declared by the monitor, and found by watching the project's steps."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+
+from humble_lightning.core.adapter import Adapter
+from humble_lightning.core.architecture import Architecture
+from humble_lightning.core.isolation import patch
+from humble_lightning.core.randomness import own_randomness
+from humble_lightning.core.task import Task
+from humble_lightning.core.trees import Inputs
+from humble_lightning.errors import HumbleError
+from humble_lightning.tasks import task_for
+from humble_lightning.trainer import internals
+from humble_lightning.trainer.callback import HumbleCallback
+from humble_lightning.trainer.loaders import each_loader, first_batch
+from humble_lightning.witness.finding import Finding, declared_by
+from humble_lightning.witness.rehearsal import has_step, rehearse
+
+# The latest finding about each module, and the Trainer that made it.
+_FINDINGS: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Trainer], Finding]] = weakref.WeakKeyDictionary()
+
+
+class Declarations(HumbleCallback):
+    """Holds what the user has said of the module, for all callbacks to read."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__()
+        self.adapter = adapter
+
+
+def declared(trainer: Trainer) -> Adapter:
+    """What the monitor and the module declare."""
+    adapter = next((each.adapter for each in internals.callbacks(trainer, Declarations)), Adapter())
+    return declared_by(trainer.lightning_module, adapter)
+
+
+def known_finding(trainer: Trainer) -> Finding | None:
+    """The latest finding about the Trainer's module, if this Trainer has made one."""
+    maker, finding = _FINDINGS.get(trainer.lightning_module, (lambda: None, None))
+    return finding if maker() is trainer else None
+
+
+def announce(trainer: Trainer, finding: Finding) -> None:
+    """Makes a finding the latest, and prints it unless it is no news."""
+    module = trainer.lightning_module
+    earlier = known_finding(trainer)
+    _FINDINGS[module] = (weakref.ref(trainer), finding)
+    summary = finding.summary(module)
+    if internals.callbacks(trainer, Declarations) and (earlier is None or earlier.summary(module) != summary):
+        verdict = "This is what its step scores." if finding.checked else "This was not checked against its step."
+        rank_zero_info(f"{summary['description']} {verdict}")
+
+
+def rehearsed(trainer: Trainer, batch: Any) -> Finding | None:
+    """What the validation step shows on a batch that is ready for it; without one, the test step."""
+    module = trainer.lightning_module
+    stage = "validation" if has_step(module, "validation") or trainer.state.fn != "predict" else "test"
+    with trainer.precision_plugin.forward_context():
+        return rehearse(module, stage, declared(trainer), batch)
+
+
+def finding_in_fit(trainer: Trainer) -> Finding:
+    """The latest finding. Before any validation, the step is rehearsed, so that no training is spent on a stop."""
+    if (finding := known_finding(trainer)) is not None:
+        return finding
+    if trainer.limit_val_batches and has_step(trainer.lightning_module, "validation"):
+        with own_randomness(trainer.strategy.root_device):
+            loaders = each_loader(internals.fit_loaders(trainer, "val"))
+            if loaders and (batch := first_batch(loaders[0])) is not None:
+                try:
+                    finding = rehearsed(trainer, internals.to_module(trainer, batch))
+                except HumbleError:
+                    if internals.callbacks(trainer, Declarations):  # without a monitor, no figure depends on it
+                        raise
+    finding = finding or Finding(declared(trainer))
+    announce(trainer, finding)
+    return finding
+
+
+def architecture_in_fit(trainer: Trainer) -> tuple[Architecture, Task]:
+    """The network that the project evaluates, and its task."""
+    adapter = finding_in_fit(trainer).adapter
+    task = task_for(adapter)
+    return Architecture(trainer.lightning_module, adapter, task.paired), task
+
+
+class Probe(NamedTuple):
+    """The network that the project evaluates, with its traits found, and inputs that it runs on."""
+
+    architecture: Architecture
+    inputs: Inputs
+
+
+def probe_in_fit(trainer: Trainer, training_batch: Any) -> Probe | None:
+    """For checks before the first step. ``None`` if the network cannot take a training batch, as with a GAN."""
+    architecture, _ = architecture_in_fit(trainer)
+    try:
+        with own_randomness(trainer.strategy.root_device), trainer.precision_plugin.forward_context():
+            inputs = architecture.split(training_batch).inputs
+            architecture.inspect(inputs)
+    except HumbleError:
+        return None
+    return Probe(architecture, inputs)
+
+
+def for_workers(trainer: Trainer) -> Declarations:
+    """Gives another Trainer this one's finding, which it then need not check."""
+    return Declarations(dataclasses.replace(finding_in_fit(trainer).adapter, check=False))
+
+
+def wrap_step(undo: ExitStack, module: LightningModule, stage: str, around: Callable[..., Any]) -> None:
+    """Until ``undo`` closes, a ``validation`` or ``test`` step is ``around(batch, step)``, with ``step`` ready to call.
+
+    That sees the batch and the weights exactly as the step does, whatever the module's own hooks change first.
+    """
+    step = getattr(module, f"{stage}_step")
+
+    @functools.wraps(step)
+    def wrapped(batch: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(batch, functools.partial(step, batch, *args, **kwargs))
+
+    patch(undo, module, f"{stage}_step", wrapped)

@@ -1,0 +1,80 @@
+"""Watches a step outside its own loop, where the finding is needed before that loop runs, or without it."""
+
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from humble_lightning.core import isolation
+from humble_lightning.core.adapter import Adapter
+from humble_lightning.core.randomness import own_randomness
+from humble_lightning.core.signatures import signature_of
+from humble_lightning.core.trees import map_tensors, tensors_in
+from humble_lightning.witness.finding import Finding, witness
+
+log = logging.getLogger(__name__)
+
+
+class _StepFailedError(Exception):
+    pass
+
+
+def has_step(module: nn.Module, stage: str) -> bool:
+    """Whether the module has a ``validation`` or ``test`` step of its own."""
+    step = getattr(type(module), f"{stage}_step", None)
+    return step is not None and not step.__module__.endswith(".core.module")
+
+
+def rehearse(module: nn.Module, stage: str, declared: Adapter, batch: Any) -> Finding | None:
+    """What the module's ``validation`` or ``test`` step shows on ``batch``, or ``None`` if it cannot run here.
+
+    The step logs nothing, and what it changes on the module, its metrics among them, is put back.
+    """
+    if not (declared.check and has_step(module, stage)):
+        return None
+    step = getattr(module, f"{stage}_step")
+    batch = map_tensors(Tensor.clone, batch)
+    signature = signature_of(step)
+    positions = [0] * (max(len(signature.required), min(2, len(signature.names))) - 1)
+
+    def run() -> None:
+        try:
+            step(batch, *positions)
+        except Exception as error:  # the user's code, which may rely on its loop in any way
+            raise _StepFailedError from error
+
+    layers = list(module.modules())
+    device = next(iter(tensors_in(batch)), torch.empty(0)).device
+    with ExitStack() as undo, torch.no_grad(), own_randomness(device):
+        undo.enter_context(isolation.preserved(isolation.mutable_state(layers)))
+        for layer in layers:
+            _copy_accumulators(layer)
+        for name in ("log", "log_dict", "print"):
+            isolation.patch(undo, module, name, _nothing)
+        _enter_modes(module, stage)
+        try:
+            return witness(module, declared, batch, run)[1]
+        except _StepFailedError as error:
+            log.debug("The %s step cannot run outside its loop: %r", stage, error.__cause__)
+            return None
+
+
+def _copy_accumulators(layer: nn.Module) -> None:
+    """A metric adds to its state in place."""
+    for slots in (vars(layer), layer._buffers):
+        slots.update({name: value.clone() for name, value in slots.items() if isinstance(value, Tensor)})
+
+
+def _enter_modes(module: nn.Module, stage: str) -> None:
+    """As the loop would set them, unless that changes weights too."""
+    if isolation.switching_layers(module):
+        for layer in module.modules():
+            layer.training = False
+    else:
+        getattr(module, f"on_{stage}_model_eval", module.eval)()
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
