@@ -1,16 +1,19 @@
-PYTHON ?= python3
+PINNED := $(shell cat .python-version)
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint bench
+# The pinned Python if there is one, else the default one. That is looked up from another folder, since in this one
+# pyenv refuses to start any Python but the pinned.
+WHERE := -c 'import sys; print(sys.executable)'
+ifndef PYTHON
+PYTHON := $(shell python$(PINNED) $(WHERE) 2>/dev/null || (cd / && python3 $(WHERE)))
+endif
+FOUND := $(shell "$(PYTHON)" -c 'import sys; print(*sys.version_info[:2], sep=".")')
 
-install: .venv/installed
+.PHONY: install demo test test-slow lint bench pinned-python supported-python
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[dev]"
-	touch $@
+install: pinned-python .venv/with-dev
 
-demo: install
+demo: supported-python .venv/with-package
 	$(BIN)/humble study demo
 
 test: install
@@ -23,14 +26,40 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
-# The peers get an environment of their own. torchattacks pins old releases of libraries that it does not need.
-.venv-bench/installed: pyproject.toml benchmarks/requirements.txt
-	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --editable . --requirement benchmarks/requirements.txt
-	.venv-bench/bin/pip install --no-deps torchattacks
-	touch $@
-
-bench: .venv-bench/installed
+bench: supported-python .venv-bench/with-peers
 	.venv-bench/bin/python benchmarks/peers.py $(if $(DATA),--data $(DATA))
 	.venv-bench/bin/python benchmarks/width.py
+
+supported-python:
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(PINNED)".split("."))))' || { \
+		echo "This needs Python $(PINNED) or later, and $(PYTHON) is $(FOUND)."; \
+		echo "Install a newer one, or name it: make $(MAKECMDGOALS) PYTHON=/path/to/python"; \
+		exit 1; } >&2
+
+pinned-python:
+	@test "$(FOUND)" = "$(PINNED)" || { \
+		echo "This needs Python $(PINNED), the newest that onnxruntime is built for, and $(PYTHON) is $(FOUND)."; \
+		echo "Put python$(PINNED) on the PATH, or name it: make $(MAKECMDGOALS) PYTHON=/path/to/python$(PINNED)"; \
+		echo "'make demo' also runs on later versions."; \
+		exit 1; } >&2
+
+# An environment that another version of Python made is made again.
+.venv/python-$(FOUND) .venv-bench/python-$(FOUND):
+	"$(PYTHON)" -m venv --clear $(@D)
+	touch $@
+
+.venv/with-package: .venv/python-$(FOUND) pyproject.toml
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/with-dev: .venv/python-$(FOUND) pyproject.toml
+	$(BIN)/pip install --editable ".[dev]"
+	touch .venv/with-package $@
+
+# The peers get an environment of their own. torchattacks pins old releases of libraries that it does not need.
+.venv-bench/with-peers: .venv-bench/python-$(FOUND) pyproject.toml benchmarks/requirements.txt
+	.venv-bench/bin/pip install --editable . --requirement benchmarks/requirements.txt
+	.venv-bench/bin/pip install --no-deps "torchattacks>=3.5.1"
+	touch $@

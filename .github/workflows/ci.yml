@@ -8,11 +8,15 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 75
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      # For the demo from the built wheel.
+      - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version: "3.15"
+      - uses: actions/setup-python@v6
+        with:
+          python-version-file: .python-version
           cache: pip
       - run: bash .ci/run
