@@ -20,8 +20,8 @@ from rich.console import Console
 from humble_lightning import __version__
 from humble_lightning.attacks import TransferPGD
 from humble_lightning.cli import configs
-from humble_lightning.cli.plan import Entry, read_study, with_checkpoints
 from humble_lightning.cli.runs import Run
+from humble_lightning.cli.study_file import Entry, read_study, with_checkpoints
 from humble_lightning.core.digests import digest
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.results import SUMMARY, Results

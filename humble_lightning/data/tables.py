@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from humble_lightning.data.sheet import MISSING, Sheet
+from humble_lightning.data.csv_file import MISSING, Sheet
 from humble_lightning.data.splits import Batches, Content, Splits
 from humble_lightning.errors import HumbleError, check_choice, check_count
 from humble_lightning.files import existing

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from humble_lightning.data.arrays import byte_images, read_npz
+from humble_lightning.data.csv_file import Sheet
 from humble_lightning.data.images import as_floats
 from humble_lightning.data.photos import ENDINGS, image_files, read_photos
-from humble_lightning.data.sheet import Sheet
 from humble_lightning.data.splits import Batches, as_is
 from humble_lightning.data.tables import read_rows
 from humble_lightning.errors import HumbleError

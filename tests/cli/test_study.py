@@ -9,8 +9,8 @@ import torch
 from humble_lightning import Digits
 from humble_lightning.cli import main
 from humble_lightning.cli.configs import SHIPPED
-from humble_lightning.cli.plan import read_study
 from humble_lightning.cli.study import plan
+from humble_lightning.cli.study_file import read_study
 from humble_lightning.models.learner import Learner
 from tests.helpers import Interrupt, same_weights
 
