@@ -3,12 +3,19 @@
 import ctypes
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+# mallopt's parameters, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large freed blocks back at once, and every pass then faults its activations' pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_TRIM_THRESHOLD, 2**30)
-        mallopt(_MMAP_THRESHOLD, 2**25)  # the most that it takes
+    """Makes glibc keep freed blocks for reuse. With any other C library it does nothing.
+
+    By default glibc hands large freed blocks back at once, and every pass then faults its activations' pages in again.
+    """
+    library, _ = platform.libc_ver()
+    if library != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_TRIM_THRESHOLD, 2**30)
+    mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it takes

@@ -1,6 +1,5 @@
 """Reading and writing files without running their content, losing a result or leaving half of one."""
 
-import itertools
 import os
 import tempfile
 import uuid
@@ -9,10 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from humble_lightning.errors import HumbleError
 
 
 def existing(path: str | Path, what: str) -> Path:
+    """Returns ``path`` with ``~`` expanded, if it exists. ``what`` names the kind of file in the error."""
     path = Path(path).expanduser()
     if not path.exists():
         raise HumbleError(f"The {what} {path} does not exist.")
@@ -20,14 +22,29 @@ def existing(path: str | Path, what: str) -> Path:
 
 
 def unused(path: Path, *endings: str) -> Path:
-    """``path``, or the first of ``name_1``, ``name_2``, ... that is free, under any further ``endings`` too."""
-    numbered = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(1))
-    candidates = itertools.chain([path], numbered)
-    return next(each for each in candidates if not any(p.exists() for p in (each, *map(each.with_suffix, endings))))
+    """Finds a name that overwrites nothing.
+
+    Args:
+        path: The name to try first.
+        *endings: Of files that will be written beside it, under the same name.
+
+    Returns:
+        ``path``, or the first of ``name_1``, ``name_2``, ... that is free under every ending.
+    """
+    candidate = path
+    number = 0
+    while candidate.exists() or any(candidate.with_suffix(ending).exists() for ending in endings):
+        number += 1
+        candidate = path.with_stem(f"{path.stem}_{number}")
+    return candidate
 
 
 def writable(path: str | Path, *endings: str) -> Path:
-    """An unused name for ``path``, in a folder that takes new files. For finding out before the work is done."""
+    """Makes the folder of ``path`` and checks that it takes new files, so that a fault shows before the work is done.
+
+    Returns:
+        A free name for ``path``, as from ``unused``.
+    """
     path = Path(path).expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,8 +70,16 @@ def atomic(path: str | Path) -> Iterator[Path]:
 
 
 def read_tensors(path: str | Path, what: str) -> dict[str, Any]:
-    """Loads a dictionary written by ``torch.save``, admitting only tensors and plain values."""
-    import torch
+    """Loads a dictionary written by ``torch.save``, admitting only tensors and plain values.
+
+    Args:
+        path: The file.
+        what: Names the kind of file in errors.
+
+    Returns:
+        The dictionary, with its tensors on the CPU.
+    """
+    import torch  # slow to load, and not every command needs it
 
     path = existing(path, what)
     try:
@@ -70,6 +95,7 @@ def read_tensors(path: str | Path, what: str) -> dict[str, Any]:
 
 
 def check_version(what: str, found: Any, newest: int) -> None:
+    """Refuses a format version that is missing or above ``newest``. ``what`` begins the error's sentence."""
     if not isinstance(found, int) or found > newest:
         raise HumbleError(
             f"{what} has format version {found}, and this release reads up to {newest}. Upgrade humble-lightning."
@@ -77,7 +103,7 @@ def check_version(what: str, found: Any, newest: int) -> None:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    import yaml
+    """Returns the plain values of a YAML file of ``name: value`` lines. A name that is set twice is an error."""
 
     class Loader(yaml.SafeLoader):
         """Plain YAML keeps the last of two equal keys, and would lose a setting silently."""

@@ -2,7 +2,7 @@
 
 import zipfile
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,26 +16,37 @@ from humble_lightning.files import existing
 MOST_CLASSES = 100_000
 
 
+class _Part(NamedTuple):
+    images: np.ndarray
+    labels: np.ndarray
+
+
 class Digits(Images):
     """scikit-learn's 1,797 handwritten digits of 8×8 pixels (Alpaydin and Kaynak, 1998). Needs no download."""
 
     def read(self) -> Content:
+        """Returns the digits, with their values of 0 to 16 scaled to bytes."""
         from sklearn.datasets import load_digits
 
         digits = load_digits()
-        return _content({"train": ((digits.images * 255 / 16).round().astype(np.uint8), digits.target)}, None, "digits")
+        images = (digits.images * 255 / 16).round().astype(np.uint8)
+        return _content({"train": _Part(images, digits.target)}, names=None, source="digits")
 
 
 class Scraps(Images):
     """Grey 8×8 scraps of scikit-learn's two sample photos: inputs that are no digits, with no download."""
 
     def read(self) -> Content:
+        """Returns 240 scraps of each photo, labelled by their photo."""
         from sklearn.datasets import load_sample_images
 
-        photos = np.stack(load_sample_images().images)[:, :384, :640].mean(3)
-        scraps = photos.reshape(2, 12, 8, 4, 20, 8, 4).mean((3, 6)).transpose(0, 1, 3, 2, 4).reshape(-1, 8, 8)
-        labels = np.arange(len(scraps)) // (len(scraps) // 2)
-        return _content({"train": (scraps.astype(np.uint8), labels)}, ["china", "flower"], "scraps")
+        photos = np.stack(load_sample_images().images)
+        grey = photos[:, :384, :640].mean(3)
+        # Each photo is 12 by 20 scraps, and each pixel of a scrap is the mean of 4 by 4 of the photo's.
+        grid = grey.reshape(2, 12, 8, 4, 20, 8, 4).mean((3, 6))
+        scraps = grid.transpose(0, 1, 3, 2, 4).reshape(-1, 8, 8).astype(np.uint8)
+        labels = np.arange(2).repeat(12 * 20)
+        return _content({"train": _Part(scraps, labels)}, names=["china", "flower"], source="scraps")
 
 
 class NPZ(Images):
@@ -51,14 +62,20 @@ class NPZ(Images):
         self.path = existing(path, "data file")
 
     def read(self) -> Content:
+        """Returns the file's images, with its own ``val`` and ``test`` parts kept apart."""
         arrays = read_npz(self.path)
-        parts = [part for part in ("train", "val", "test") if part == "train" or f"{part}_images" in arrays]
-        for key in (f"{part}_{kind}" for part in parts for kind in ("images", "labels")):
-            if key not in arrays:
-                raise HumbleError(f"{self.path} lacks the array {key}. It has {list(arrays)}.")
-        names = arrays["class_names"].astype(str).tolist() if "class_names" in arrays else None
-        pairs = {part: (arrays[f"{part}_images"], arrays[f"{part}_labels"]) for part in parts}
-        return _content(pairs, names, str(self.path.resolve()))
+        parts = {}
+        for part in ("train", "val", "test"):
+            if part != "train" and f"{part}_images" not in arrays:
+                continue
+            for key in (f"{part}_images", f"{part}_labels"):
+                if key not in arrays:
+                    raise HumbleError(f"{self.path} lacks the array {key}. It has {list(arrays)}.")
+            parts[part] = _Part(arrays[f"{part}_images"], arrays[f"{part}_labels"])
+        names = None
+        if "class_names" in arrays:
+            names = arrays["class_names"].astype(str).tolist()
+        return _content(parts, names, source=str(self.path.resolve()))
 
 
 class Downloaded(Images):
@@ -75,20 +92,26 @@ class Downloaded(Images):
         self.download_to = Path(download_to).expanduser()
 
     def prepare_data(self) -> None:
+        """Downloads the data. Lightning calls this in one process of each machine."""
         self.content  # noqa: B018
 
     def read(self) -> Content:
+        """Returns the standard training and test parts, downloading them if need be."""
         from torchvision import datasets
 
         fetch = getattr(datasets, self.torchvision_name)
         try:
-            parts = {part: fetch(self.download_to, part == "train", download=True) for part in ("train", "test")}
+            train = fetch(self.download_to, train=True, download=True)
+            test = fetch(self.download_to, train=False, download=True)
         except (OSError, RuntimeError) as error:
             raise HumbleError(
                 f"{self.torchvision_name} is not in {self.download_to}, and downloading failed: {error}"
             ) from error
-        pairs = {part: (np.asarray(each.data), np.asarray(each.targets)) for part, each in parts.items()}
-        return _content(pairs, list(parts["train"].classes), self.torchvision_name)
+        parts = {
+            "train": _Part(np.asarray(train.data), np.asarray(train.targets)),
+            "test": _Part(np.asarray(test.data), np.asarray(test.targets)),
+        }
+        return _content(parts, list(train.classes), source=self.torchvision_name)
 
 
 class CIFAR10(Downloaded):
@@ -110,6 +133,7 @@ class FashionMNIST(Downloaded):
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """Returns an ``.npz`` file's arrays by name. It never unpickles."""
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return dict(arrays)
@@ -120,25 +144,54 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def byte_images(images: np.ndarray, what: str) -> Tensor:
-    if images.dtype != np.uint8 or images.ndim not in (3, 4) or (images.ndim == 4 and images.shape[3] > 4):
+    """Checks an array of images.
+
+    Args:
+        images: uint8 of shape ``(rows, height, width)``, or with a last axis of at most four channels.
+        what: Names the array in the error.
+
+    Returns:
+        uint8 of shape ``(rows, height, width, channels)``.
+    """
+    is_grey = images.ndim == 3
+    has_channels_last = images.ndim == 4 and images.shape[3] <= 4
+    if images.dtype != np.uint8 or not (is_grey or has_channels_last):
         raise HumbleError(
             f"{what} must be uint8 of shape (rows, height, width) or (rows, height, width, channels), not "
             f"{images.dtype} of shape {images.shape}."
         )
-    return torch.from_numpy(np.ascontiguousarray(images if images.ndim == 4 else images[..., None]))
+    if is_grey:
+        images = images[..., None]
+    return torch.from_numpy(np.ascontiguousarray(images))
 
 
-def _content(pairs: dict[str, tuple[np.ndarray, np.ndarray]], names: list[str] | None, source: str) -> Content:
-    images = [byte_images(array, f"{part}_images") for part, (array, _) in pairs.items()]
-    if len({part.shape[1:] for part in images}) > 1:
-        raise HumbleError(f"The images of {source} differ in shape: {[tuple(part.shape[1:]) for part in images]}.")
-    for part, (array, labels) in pairs.items():
-        if labels.size != len(array) or labels.dtype.kind not in "iubf" or (labels != labels.astype(np.int64)).any():
-            raise HumbleError(f"{part}_labels needs one whole number for each of {len(array)} images.")
-    targets = torch.from_numpy(np.concatenate([labels.reshape(-1) for _, labels in pairs.values()]).astype(np.int64))
-    classes = len(names) if names else min(int(targets.max()) + 1, MOST_CLASSES)
-    if (outside := targets[(targets < 0) | (targets >= classes)]).numel():
-        raise HumbleError(f"{source} has the label {int(outside[0])}, outside its classes 0 to {classes - 1}.")
-    parts = consecutive({part: len(array) for part, (array, _) in pairs.items()})
-    names = names or [str(label) for label in range(classes)]
-    return Content(targets, parts, names, image_format(*images[0].shape[1:]), source, torch.cat(images))
+def _content(parts: dict[str, _Part], names: list[str] | None, source: str) -> Content:
+    images = [byte_images(part.images, f"{name}_images") for name, part in parts.items()]
+    shapes = [tuple(part.shape[1:]) for part in images]
+    if len(set(shapes)) > 1:
+        raise HumbleError(f"The images of {source} differ in shape: {shapes}.")
+
+    targets = torch.cat([_labels(part, f"{name}_labels") for name, part in parts.items()])
+    if not names:
+        classes = min(int(targets.max()) + 1, MOST_CLASSES)
+        names = [str(label) for label in range(classes)]
+    outside = targets[(targets < 0) | (targets >= len(names))]
+    if len(outside):
+        raise HumbleError(f"{source} has the label {int(outside[0])}, outside its classes 0 to {len(names) - 1}.")
+
+    return Content(
+        targets=targets,
+        parts=consecutive({name: len(part.images) for name, part in parts.items()}),
+        names=names,
+        input_format=image_format(*shapes[0]),
+        source=source,
+        inputs=torch.cat(images),
+    )
+
+
+def _labels(part: _Part, what: str) -> Tensor:
+    labels = part.labels.reshape(-1)
+    are_whole = labels.dtype.kind in "iubf" and (labels == labels.astype(np.int64)).all()
+    if len(labels) != len(part.images) or not are_whole:
+        raise HumbleError(f"{what} needs one whole number for each of {len(part.images)} images.")
+    return torch.from_numpy(labels.astype(np.int64))

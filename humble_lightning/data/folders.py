@@ -8,18 +8,25 @@ import torch
 from torch import Tensor
 
 from humble_lightning.data.images import Images, image_format
-from humble_lightning.data.photos import image_files, is_stray, normal, read_photos
+from humble_lightning.data.photos import image_files, is_stray, normalise_name, read_photos
 from humble_lightning.data.splits import Content, consecutive
 from humble_lightning.errors import HumbleError, check_choice, check_count, check_positive
 from humble_lightning.files import existing
 
+#: The split that a folder of each name holds.
 SPLIT_FOLDERS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "dev": "val",
     "calibration": "calibration",
+    "test": "test",
+    "testing": "test",
 }
-CHECKED_AT_ONCE = 256
+IMAGES_CHECKED_AT_ONCE = 256
+MOST_FAULTS_NAMED = 10
 
 
 class ImageFolders(Images):
@@ -44,35 +51,42 @@ class ImageFolders(Images):
     ) -> None:
         super().__init__(**kwargs)
         self.path = existing(path, "image folder")
-        height, width = [image_size] * 2 if isinstance(image_size, int) else image_size
+        if isinstance(image_size, int):
+            image_size = [image_size, image_size]
+        height, width = image_size
         self.size = [check_count("image_size", height), check_count("image_size", width)]
         self.channels = check_choice("channels", channels, (1, 3))
-        self.memory_gb, self.workers = (
-            check_positive("memory_gb", memory_gb, zero=True),
-            check_count("workers", workers, 0),
-        )
+        self.memory_gb = check_positive("memory_gb", memory_gb, zero=True)
+        self.workers = check_count("workers", workers, 0)
 
     def read(self) -> Content:
-        parts = {part: _classes(folder) for part, folder in self._part_folders().items()}
+        """Returns the images, with the classes numbered in the order of their names. Every file is read once."""
+        parts = {part: _files_by_class(folder) for part, folder in self._part_folders().items()}
         names = sorted(parts["train"])
         if len(names) < 2:
             raise HumbleError(f"{self.path} needs a folder of images for each of two classes or more, and has {names}.")
+        label_of = {name: label for label, name in enumerate(names)}
+
+        paths: list[str] = []
+        labels: list[int] = []
+        counts = dict.fromkeys(parts, 0)
         for part, classes in parts.items():
-            if unknown := sorted(classes.keys() - set(names)):
-                raise HumbleError(f"The {part} folder has the class {unknown[0]!r}, which the training folder lacks.")
-        labels = {name: label for label, name in enumerate(names)}
-        pairs = [
-            (file, labels[name]) for classes in parts.values() for name, files in classes.items() for file in files
-        ]
-        photos = _Photos([file for file, _ in pairs], self.size, self.channels)
+            for name, files in classes.items():
+                if name not in label_of:
+                    raise HumbleError(f"The {part} folder has the class {name!r}, which the training folder lacks.")
+                paths += files
+                labels += [label_of[name]] * len(files)
+                counts[part] += len(files)
+
+        height, width = self.size
         return Content(
-            targets=torch.tensor([label for _, label in pairs]),
-            parts=consecutive({part: sum(map(len, classes.values())) for part, classes in parts.items()}),
+            targets=torch.tensor(labels),
+            parts=consecutive(counts),
             names=names,
-            input_format=image_format(*self.size, self.channels),  # type: ignore[call-arg]
+            input_format=image_format(height, width, self.channels),
             source=str(self.path.resolve()),
-            inputs=photos.checked(self.memory_gb * 2**30),
-            row_names=[normal(file.rpartition(os.sep)[2]) for file in photos.paths],
+            inputs=_Photos(paths, self.size, self.channels).checked(self.memory_gb * 2**30),
+            row_names=[normalise_name(path.rpartition(os.sep)[2]) for path in paths],
         )
 
     def _part_folders(self) -> dict[str, Path]:
@@ -80,50 +94,68 @@ class ImageFolders(Images):
             raise HumbleError(f"{self.path} is not a folder.")
         folders = _subfolders(self.path)
         parts = [SPLIT_FOLDERS.get(folder.name.lower()) for folder in folders]
-        # A class may well be called "train", and then holds images itself.
-        if "train" not in parts or not any(map(image_files, _subfolders(folders[parts.index("train")]))):
-            return {"train": self.path}
+        if "train" not in parts or not _holds_classes(folders[parts.index("train")]):
+            return {"train": self.path}  # a class may well be called "train", and then holds images itself
+
+        part_folders = {}
         for folder, part in zip(folders, parts, strict=True):
-            if (part is None and image_files(folder)) or (part and parts.count(part) > 1):
+            has_images = bool(image_files(folder))
+            is_unknown = part is None and has_images
+            is_repeated = part is not None and parts.count(part) > 1
+            if is_unknown or is_repeated:
                 raise HumbleError(
                     f"Cannot tell which split {folder} is. Use train, val, calibration and test, once each."
                 )
-        return {part: folder for part, folder in zip(parts, folders, strict=True) if part and image_files(folder)}
+            if part and has_images:
+                part_folders[part] = folder
+        return part_folders
 
 
 class _Photos:
+    """Stands in for a tensor of images, and reads the rows that it is indexed with from disk."""
+
     def __init__(self, paths: list[str], size: list[int], channels: int) -> None:
-        self.paths, self.size, self.channels = paths, size, channels
+        self.paths = paths
+        self.size = size
+        self.channels = channels
 
     def __getitem__(self, rows: Tensor) -> Tensor:
         paths = [self.paths[row] for row in rows.tolist()]
         images, problems = read_photos(paths, self.size, self.channels)
-        if faults := [f"{path} ({problem})" for path, problem in zip(paths, problems, strict=True) if problem]:
-            raise HumbleError(
-                f"Cannot read {'; '.join(faults[:10])}. Mend or remove {'it' if len(faults) == 1 else 'them'}."
-            )
+        faults = [f"{path} ({problem})" for path, problem in zip(paths, problems, strict=True) if problem]
+        if faults:
+            pronoun = "it" if len(faults) == 1 else "them"
+            raise HumbleError(f"Cannot read {'; '.join(faults[:MOST_FAULTS_NAMED])}. Mend or remove {pronoun}.")
         return images
 
-    def checked(self, limit: float) -> "Tensor | _Photos":
-        """Reads every image once, so that none fails in mid-training, and keeps them if they fit in ``limit`` bytes."""
+    def checked(self, most_bytes: float) -> Tensor | _Photos:
+        """Reads every image once, so that none fails in mid-training, and keeps them if they fit in ``most_bytes``."""
         shape = torch.Size((len(self.paths), *self.size, self.channels))
-        kept = torch.empty(shape, dtype=torch.uint8) if shape.numel() <= limit else None
-        for rows in torch.arange(len(self.paths)).split(CHECKED_AT_ONCE):
-            images = self[rows]
-            if kept is not None:
-                kept[rows] = images
-        return self if kept is None else kept
+        chunks = torch.arange(len(self.paths)).split(IMAGES_CHECKED_AT_ONCE)
+        if shape.numel() > most_bytes:
+            for rows in chunks:
+                self[rows]  # raises for an unreadable image
+            return self
+        images = torch.empty(shape, dtype=torch.uint8)
+        for rows in chunks:
+            images[rows] = self[rows]
+        return images
 
 
 def _subfolders(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if entry.is_dir() and not is_stray(entry.name))
 
 
-def _classes(folder: Path) -> dict[str, list[str]]:
+def _holds_classes(folder: Path) -> bool:
+    return any(image_files(subfolder) for subfolder in _subfolders(folder))
+
+
+def _files_by_class(folder: Path) -> dict[str, list[str]]:
+    """In the order of the classes' names. Two spellings of one name are one class."""
     classes: dict[str, list[str]] = {}
-    for each in sorted(_subfolders(folder), key=lambda each: normal(each.name)):
-        if files := image_files(each):
-            classes.setdefault(normal(each.name), []).extend(files)
+    for subfolder in _subfolders(folder):
+        if files := image_files(subfolder):
+            classes.setdefault(normalise_name(subfolder.name), []).extend(files)
     if not classes:
         raise HumbleError(f"{folder} has no folders with images. Each class needs a folder of its own.")
-    return classes
+    return dict(sorted(classes.items()))

@@ -11,7 +11,7 @@ from humble_lightning.data.splits import Batches, Splits
 from humble_lightning.errors import check_count
 
 # Larger sets stay in host memory, and move a batch at a time.
-DEVICE_LIMIT = 2**30
+MOST_BYTES_ON_DEVICE = 2**30
 
 
 class Images(Splits):
@@ -24,54 +24,98 @@ class Images(Splits):
 
     def __init__(self, flip: bool = False, shift: int = 0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.flip, self.shift = flip, check_count("shift", shift, 0)
+        self.flip = flip
+        self.shift = check_count("shift", shift, 0)
         self._on_device: Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_on_device": None}
 
     def dataset(self, rows: Tensor, split: str) -> Dataset:
-        return _ImageBatches(rows, self, split == "train")
+        """Returns batches of images in [0, 1], of shape ``(rows, channels, height, width)``, and their labels."""
+        augmented = split == "train" and (self.flip or self.shift > 0)
+        return _ImageBatches(rows, self, augmented)
 
     def model_arguments(self) -> dict[str, Any]:
-        layout = self.input_format
-        return {"num_classes": len(self.target_names), "in_channels": layout["channels"], "image_size": layout["size"]}
+        """Returns ``num_classes``, ``in_channels`` and ``image_size``."""
+        return {
+            "num_classes": len(self.target_names),
+            "in_channels": self.input_format["channels"],
+            "image_size": self.input_format["size"],
+        }
 
     def pixels(self, rows: Tensor) -> Tensor:
+        """Returns those rows as uint8 of shape ``(rows, height, width, channels)``, on the Trainer's device if any."""
         images = self.content.inputs
-        device = self.trainer.strategy.root_device if self.trainer and not get_worker_info() else torch.device("cpu")
-        if device.type == "cpu" or not isinstance(images, Tensor) or images.nbytes > DEVICE_LIMIT:
-            return (images.index_select(0, rows) if isinstance(images, Tensor) else images[rows]).to(device)
+        device = self._device()
+        if not isinstance(images, Tensor):
+            return images[rows].to(device)
+        if device.type == "cpu" or images.nbytes > MOST_BYTES_ON_DEVICE:
+            return images.index_select(0, rows).to(device)
         if self._on_device is None or self._on_device.device != device:
             self._on_device = images.to(device)
         return self._on_device[rows.to(device, non_blocking=True)]
 
+    def _device(self) -> torch.device:
+        in_loader_worker = get_worker_info() is not None
+        if self.trainer is None or in_loader_worker:
+            return torch.device("cpu")
+        return self.trainer.strategy.root_device
+
 
 class _ImageBatches(Batches):
-    def __init__(self, rows: Tensor, owner: Images, augmented: bool) -> None:
+    def __init__(self, rows: Tensor, datamodule: Images, augmented: bool) -> None:
         super().__init__(rows)
-        self.owner, self.augmented = owner, augmented and (owner.flip or owner.shift > 0)
+        self.datamodule = datamodule
+        self.augmented = augmented
 
     def batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        images = self.owner.pixels(rows)
+        images = self.datamodule.pixels(rows)
         if self.augmented:
-            images = augment(images, self.owner.flip, self.owner.shift)
-        return as_floats(images), self.owner.content.targets[rows]
+            images = augment(images, self.datamodule.flip, self.datamodule.shift)
+        return as_floats(images), self.datamodule.content.targets[rows]
 
 
 def image_format(height: int, width: int, channels: int) -> dict[str, Any]:
+    """Returns the ``input_format`` of images of this shape."""
     return {"kind": "images", "size": [height, width], "channels": channels}
 
 
 def as_floats(images: Tensor) -> Tensor:
-    """From bytes with channels last to ``(rows, channels, height, width)`` in [0, 1]."""
+    """Turns bytes into a network's input.
+
+    Args:
+        images: uint8 of shape ``(rows, height, width, channels)``.
+
+    Returns:
+        Floats in [0, 1] of shape ``(rows, channels, height, width)``.
+    """
     return images.to(torch.get_default_dtype()).div_(255).permute(0, 3, 1, 2)
 
 
 def augment(images: Tensor, flip: bool, shift: int) -> Tensor:
+    """Moves and mirrors each image at random.
+
+    Args:
+        images: Of shape ``(rows, height, width, channels)``.
+        flip: Whether to mirror half of them, left to right.
+        shift: By up to how many pixels to move each along each axis. Zeros fill in.
+
+    Returns:
+        New images of the same shape.
+    """
     count, height, width, _ = images.shape
-    choices = torch.randint(2 * (2 * shift + 1), (3, count)).to(images.device, non_blocking=True)
-    # Every possible crop, as a view.
-    crops = F.pad(images, (0, 0, *[shift] * 4)).unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
-    images = crops[torch.arange(count, device=images.device), choices[0] // 2, choices[1] // 2]
-    return torch.where((choices[2] % 2 == 1)[:, None, None, None], images.flip(2), images) if flip else images
+    offsets = 2 * shift + 1
+    # One draw and one transfer serve all three choices. Its range is even, so that the mirror's parity is fair.
+    choices = torch.randint(2 * offsets, (3, count)).to(images.device, non_blocking=True)
+    top = choices[0] // 2
+    left = choices[1] // 2
+
+    padded = F.pad(images, (0, 0, shift, shift, shift, shift))
+    # Every possible crop, as a view of shape (rows, offsets, offsets, height, width, channels).
+    crops = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
+    moved = crops[torch.arange(count, device=images.device), top, left]
+    if not flip:
+        return moved
+    mirrored = choices[2] % 2 == 1
+    return torch.where(mirrored[:, None, None, None], moved.flip(2), moved)

@@ -5,55 +5,84 @@ import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-# Pillow reads more, but these are the endings of pictures. It reads HEIC only with a plug-in, and says so otherwise.
-ENDINGS = frozenset(".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .avif .heic .heif".split())  # noqa: SIM905
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF")
+# Pillow reads more, but these are pictures. It reads HEIF only with a plug-in, and says so otherwise.
+ENDINGS_BY_FORMAT = {
+    "JPEG": (".jpg", ".jpeg", ".jpe", ".jfif"),
+    "PNG": (".png",),
+    "BMP": (".bmp",),
+    "GIF": (".gif",),
+    "TIFF": (".tif", ".tiff"),
+    "WEBP": (".webp",),
+    "PPM": (".ppm", ".pgm", ".pbm"),
+    "AVIF": (".avif",),
+    "HEIF": (".heic", ".heif"),
+}
+ENDINGS = tuple(ending for endings in ENDINGS_BY_FORMAT.values() for ending in endings)
 
 
 def is_stray(name: str) -> bool:
+    """Returns whether a file or folder of this name is hidden, or left by an archiver or a file server."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
-def normal(name: str) -> str:
-    """macOS spells an accent as two characters, and others as one."""
+def has_image_ending(name: str) -> bool:
+    """Returns whether a file's name ends as a picture's does, in any letter case."""
+    return name.lower().endswith(ENDINGS)
+
+
+def normalise_name(name: str) -> str:
+    """Returns one spelling of a name, since macOS writes an accent as two characters, and others as one."""
     return unicodedata.normalize("NFC", name)
 
 
 def image_files(folder: Path) -> list[str]:
-    """The paths of all images below ``folder``, sorted."""
+    """Returns the paths of all images below ``folder``, sorted. They are text, which is far cheaper than ``Path``."""
     found = []
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not is_stray(name)]
-        wanted = (name for name in files if not is_stray(name) and name[name.rfind(".") :].lower() in ENDINGS)
-        found += [f"{parent}{os.sep}{name}" for name in wanted]
-    return sorted(found, key=normal)
+        found += [f"{parent}{os.sep}{name}" for name in files if has_image_ending(name) and not is_stray(name)]
+    return sorted(found, key=normalise_name)
 
 
 def read_photo(path: str, size: Sequence[int], channels: int) -> np.ndarray:
-    """Upright, on white where it is transparent, and resized whole, so that nothing at the edges is lost."""
-    with Image.open(path, formats=[name for name in FORMATS if name in Image.registered_extensions().values()]) as file:
-        file.draft(None, (2 * max(size),) * 2)  # JPEG decodes much faster at a reduced size
-        image: Any = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I") or image.mode == "F":
-            values, top = np.asarray(image), 1 if image.mode == "F" else 65535
-            if not (values.min() >= 0 and values.max() <= top):
-                raise ValueError(f"its values lie outside 0 to {top}")
-            image = Image.fromarray((values * (255 / top)).round().astype(np.uint8))
+    """Reads an image upright, on white where it is transparent, and resized whole, so that no edge is lost.
+
+    Args:
+        path: The file.
+        size: The height and width to resize to.
+        channels: 3 for colour, 1 for grey.
+
+    Returns:
+        uint8 of shape ``(height, width, channels)``.
+    """
+    height, width = size
+    installed = Image.registered_extensions().values()
+    formats = [name for name in ENDINGS_BY_FORMAT if name in installed]
+    with Image.open(path, formats=formats) as file:
+        least_side = 2 * max(size)
+        file.draft(None, (least_side, least_side))  # JPEG decodes much faster at a reduced size
+        image = _in_eight_bits(ImageOps.exif_transpose(file))
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB").resize((size[1], size[0]), Image.Resampling.BILINEAR)
-    return np.asarray(image).reshape(*size, channels)
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = image.convert("L" if channels == 1 else "RGB")
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(height, width, channels)
 
 
 def read_photos(paths: Sequence[str], size: Sequence[int], channels: int) -> tuple[Tensor, list[str]]:
-    """The images as bytes, and for each why it could not be read, if so."""
+    """Reads images in threads, as ``read_photo`` does.
+
+    Returns:
+        uint8 of shape ``(rows, height, width, channels)``, and for each row why it could not be read, or an empty
+        text. A row that could not be read is black.
+    """
     images = np.zeros((len(paths), *size, channels), dtype=np.uint8)
 
     def read(row: int) -> str:
@@ -66,4 +95,19 @@ def read_photos(paths: Sequence[str], size: Sequence[int], channels: int) -> tup
         return ""
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return torch.from_numpy(images), list(pool.map(read, range(len(paths))))
+        problems = list(pool.map(read, range(len(paths))))
+    return torch.from_numpy(images), problems
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit and floating-point values, and does not scale them."""
+    if image.mode == "F":
+        white = 1
+    elif image.mode.startswith("I"):
+        white = 65535
+    else:
+        return image
+    values = np.asarray(image)
+    if not (values.min() >= 0 and values.max() <= white):  # NaN fails too
+        raise ValueError(f"its values lie outside 0 to {white}")
+    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))

@@ -21,6 +21,7 @@ STATE_VERSION = 1
 class Content:
     """A data set as it was read."""
 
+    #: Class indices of shape ``(rows,)``, or numbers of shape ``(rows, targets)``.
     targets: Tensor
     #: The rows of the parts that the source itself sets apart: ``train``, and perhaps ``val`` and ``test``.
     parts: dict[str, Tensor]
@@ -62,81 +63,116 @@ class Splits(LightningDataModule):
         super().__init__()
         self.batch_size = check_count("batch_size", batch_size)
         self.eval_batch_size = check_count("eval_batch_size", eval_batch_size)
-        self.sizes = {"test": _size("test", test), "val": _size("validation", validation)}
-        self.sizes["calibration"] = _size("calibration", calibration)
+        # The splits are drawn in this order, so another order would change every split.
+        self.sizes = {
+            "test": _check_size("test", test),
+            "val": _check_size("validation", validation),
+            "calibration": _check_size("calibration", calibration),
+        }
         self.calibration_from = check_choice("calibration_from", calibration_from, ("train", "test"))
         self.seed = check_count("seed", seed, 0)
         self.workers = 0
 
     def read(self) -> Content:
+        """Returns the whole data set. It is called once."""
         raise NotImplementedError
 
     def dataset(self, rows: Tensor, split: str) -> Dataset:
-        """Its ``__getitems__`` returns a whole batch."""
+        """Returns the data set of one split, whose ``__getitems__`` gives a whole batch.
+
+        Args:
+            rows: Indices into ``content``, of shape ``(rows,)``.
+            split: ``train``, ``val``, ``calibration`` or ``test``.
+        """
         raise NotImplementedError
 
     def model_arguments(self) -> dict[str, Any]:
-        """The shapes that the command line passes on to this package's modules."""
+        """Returns the shapes that the command line passes on to this package's modules."""
         raise NotImplementedError
 
     @functools.cached_property
     def content(self) -> Content:
+        """The whole data set, read on first use."""
         return self.read()
 
     @functools.cached_property
     def rows(self) -> dict[str, Tensor]:
-        generator, parts = torch.Generator().manual_seed(self.seed), dict(self.content.parts)
+        """The indices into ``content`` of each of ``train``, ``val``, ``calibration`` and ``test``."""
+        generator = torch.Generator().manual_seed(self.seed)
+        parts = dict(self.content.parts)
         for split, size in self.sizes.items():
             if split in parts:
                 continue
             origin = self.calibration_from if split == "calibration" else "train"
-            pool, whole = parts[origin], self.content.parts["train"] if origin == "train" else parts[origin]
-            count = size if isinstance(size, int) else max(1, round(size * len(whole)))
-            if count >= len(pool):
+            remaining = parts[origin]
+            # A fraction of the training rows counts those that earlier splits took.
+            whole = self.content.parts["train"] if origin == "train" else remaining
+            count = _row_count(size, len(whole))
+            if count >= len(remaining):
                 raise HumbleError(
-                    f"The {split} split asks for {count} rows, and only {len(pool)} {origin} rows are left."
+                    f"The {split} split asks for {count} rows, and only {len(remaining)} {origin} rows are left."
                 )
-            shuffled = pool[torch.randperm(len(pool), generator=generator)]
-            parts[split], parts[origin] = shuffled[:count], shuffled[count:]
+            shuffled = remaining[torch.randperm(len(remaining), generator=generator)]
+            parts[split] = shuffled[:count]
+            parts[origin] = shuffled[count:]
         return parts
 
     @property
     def target_names(self) -> list[str]:
+        """The names of the classes, or of regression targets."""
         return self.content.names
 
     @property
     def input_format(self) -> dict[str, Any]:
+        """How a file becomes an input, as plain values."""
         return self.content.input_format
 
     def setup(self, stage: str) -> None:
+        """Reads and splits the data, so that a fault in it shows before training."""
         if not len(self.rows["calibration"]):
             raise HumbleError("calibration must be above 0: the gate is fitted on those rows.")
 
     def train_dataloader(self) -> DataLoader:
-        # BatchNorm cannot train on a last batch of one row.
-        lone = len(self.rows["train"]) % self.batch_size == 1 < len(self.rows["train"])
-        return self._loader("train", self.batch_size, shuffle=True, drop_last=lone)
+        """Returns shuffled batches. A last batch of one row is dropped, since BatchNorm cannot train on it."""
+        row_count = len(self.rows["train"])
+        ends_in_one_row = row_count > 1 and row_count % self.batch_size == 1
+        return self._loader("train", self.batch_size, shuffle=True, drop_last=ends_in_one_row)
 
-    def val_dataloader(self) -> Any:
-        return self._loader("val", self.eval_batch_size) if len(self.rows["val"]) else []
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        """Returns the validation batches, or an empty list if there are no such rows."""
+        if not len(self.rows["val"]):
+            return []
+        return self._loader("val", self.eval_batch_size)
 
     def calibration_dataloader(self) -> DataLoader:
+        """Returns the batches that the gate is fitted on."""
         return self._loader("calibration", self.eval_batch_size)
 
     def test_dataloader(self) -> DataLoader:
+        """Returns the test batches."""
         return self._loader("test", self.eval_batch_size)
 
     def predict_dataloader(self) -> DataLoader:
+        """Returns the test batches."""
         return self._loader("test", self.eval_batch_size)
 
     def state_dict(self) -> dict[str, Any]:
-        content, rows = self.content, self.rows["train"]
-        names = [content.row_names[row] for row in rows.tolist()] if content.row_names else []
-        split = digest([rows, content.targets[rows], len(content.parts["train"]), *names])
-        state = {"names": content.names, "input_format": content.input_format, "source": content.source}
-        return state | {"split": split, "version": STATE_VERSION}
+        """Returns what a checkpoint needs to recognise this data and its training rows."""
+        content = self.content
+        rows = self.rows["train"]
+        row_names = []
+        if content.row_names:
+            row_names = [content.row_names[row] for row in rows.tolist()]
+        return {
+            "names": content.names,
+            "input_format": content.input_format,
+            "source": content.source,
+            "split": digest([rows, content.targets[rows], len(content.parts["train"]), *row_names]),
+            "version": STATE_VERSION,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Refuses a checkpoint with other classes or inputs, or with another split of the same source."""
         check_version("The checkpoint's data state", state_dict.get("version"), STATE_VERSION)
         now = self.state_dict()
         for key, what in (("names", "classes or targets"), ("input_format", "inputs")):
@@ -154,7 +190,11 @@ class Splits(LightningDataModule):
 
 
 class Batches(Dataset):
-    """A data set that builds each batch in one go."""
+    """A data set that builds each batch in one go. Its loader needs ``collate_fn=as_is``.
+
+    Args:
+        rows: The source's indices of this set's rows, of shape ``(rows,)``.
+    """
 
     def __init__(self, rows: Tensor) -> None:
         self.rows = rows
@@ -167,20 +207,34 @@ class Batches(Dataset):
 
     def __getitem__(self, index: int) -> Any:
         batch = self.__getitems__([index])
-        return {key: part[0] for key, part in batch.items()} if isinstance(batch, dict) else tuple(p[0] for p in batch)
+        if isinstance(batch, dict):
+            return {key: part[0] for key, part in batch.items()}
+        return tuple(part[0] for part in batch)
 
     def batch(self, rows: Tensor) -> Any:
+        """Returns a tuple or a dictionary whose parts have one entry for each of the source's ``rows``."""
         raise NotImplementedError
 
 
-def as_is(batch: Any) -> Any:
+def as_is[T](batch: T) -> T:
+    """The ``collate_fn`` of ``Batches``, whose batches are whole already."""
     return batch
 
 
 def consecutive(counts: dict[str, int]) -> dict[str, Tensor]:
-    """The rows of parts that are stored one after another."""
-    return dict(zip(counts, torch.arange(sum(counts.values())).split(list(counts.values())), strict=True))
+    """Returns the row indices of parts that lie one after another, given each part's number of rows."""
+    sizes = list(counts.values())
+    rows = torch.arange(sum(sizes)).split(sizes)
+    return dict(zip(counts, rows, strict=True))
 
 
-def _size(name: str, value: int | float) -> int | float:
-    return check_count(name, int(value), 0) if isinstance(value, int) or value == 0 else check_fraction(name, value)
+def _check_size(name: str, size: int | float) -> int | float:
+    if isinstance(size, int) or size == 0:
+        return check_count(name, int(size), 0)
+    return check_fraction(name, size)
+
+
+def _row_count(size: int | float, whole: int) -> int:
+    if isinstance(size, int):
+        return size
+    return max(1, round(size * whole))

@@ -1,6 +1,7 @@
 """A CSV file with named target and feature columns."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from humble_lightning.data.csv_file import MISSING, Sheet
+from humble_lightning.data.csv_file import MISSING, CSVFile, describe_bad_cell
 from humble_lightning.data.splits import Batches, Content, Splits
 from humble_lightning.errors import HumbleError, check_choice, check_count
 from humble_lightning.files import existing
 
 MOST_CATEGORIES = 1000
+# These often mean no value, but are also common names of real categories.
+CATEGORY_NAMES = ("none", "-")
 
 
 class CSV(Splits):
@@ -48,60 +51,93 @@ class CSV(Splits):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.path, self.targets = existing(path, "table"), [target] if isinstance(target, str) else list(target)
-        self.features, self.categorical, self.row_name, self.classify = features, categorical or [], name, classify
-        self.decimal, self.encoding = check_choice("decimal", decimal, (None, ".", ",")), encoding
-        self.test_rows, self.fold = test_rows and existing(test_rows, "file of test rows"), check_count("fold", fold, 0)
+        self.path = existing(path, "table")
+        self.targets = [target] if isinstance(target, str) else list(target)
+        self.features = features
+        self.categorical = categorical or []
+        self.row_name = name
+        self.classify = classify
+        self.decimal = check_choice("decimal", decimal, (None, ".", ","))
+        self.encoding = encoding
+        self.test_rows = test_rows and existing(test_rows, "file of test rows")
+        self.fold = check_count("fold", fold, 0)
         if not self.targets or (classify and len(self.targets) > 1):
             raise HumbleError("Name one target column, or several for regression.")
 
     def read(self) -> Content:
-        named = [*self.targets, *self.categorical, *([self.row_name] if self.row_name else [])]
-        sheet = Sheet(self.path, [*named, *(self.features or ())], self.encoding)
-        features = sheet.others(named) if self.features is None else self.features
-        if not features + self.categorical:
-            raise HumbleError(f"{self.path} has no feature column.")
-        if twice := [name for name in self.targets if any(sheet.same(name, f) for f in features + self.categorical)]:
-            raise HumbleError(f"The target {twice[0]!r} cannot be a feature too.")
+        """Returns inputs of shape ``(rows, inputs)``: the features, and then each categorical column one-hot."""
+        named = [*self.targets, *self.categorical]
+        if self.row_name:
+            named.append(self.row_name)
+        file = CSVFile(self.path, named + list(self.features or ()), self.encoding)
         input_format = {
             "kind": "table",
-            "features": features,
-            "categories": {name: _categories(sheet, name) for name in self.categorical},
+            "features": self._feature_names(file, named),
+            "categories": {name: _categories(file, name) for name in self.categorical},
             "name": self.row_name,
         }
-        numeric = [] if self.classify else self.targets
-        values, problems = read_rows(sheet, input_format, self.decimal, numeric)
+        if self.classify:
+            inputs = self._read_checked(file, input_format)
+            names = _categories(file, self.targets[0])
+            label_of = {name: label for label, name in enumerate(names)}
+            targets = torch.tensor([label_of[text] for text in file.texts(self.targets[0])])
+        else:
+            # Read together, so that the targets' cells help to tell the decimal mark.
+            values = self._read_checked(file, input_format, self.targets)
+            names = self.targets
+            targets = values[:, : len(names)]
+            inputs = values[:, len(names) :]
+        return Content(
+            targets=targets,
+            parts=self._parts(file.row_count),
+            names=names,
+            input_format=input_format,
+            source=str(self.path.resolve()),
+            inputs=inputs,
+        )
+
+    def dataset(self, rows: Tensor, split: str) -> Dataset:
+        """Returns batches of unscaled inputs, of shape ``(rows, inputs)``, and their targets."""
+        return _TableBatches(rows, self.content)
+
+    def model_arguments(self) -> dict[str, Any]:
+        """Returns ``num_features``, and ``num_classes`` or ``num_targets``."""
+        outputs = "num_classes" if self.classify else "num_targets"
+        return {"num_features": self.content.inputs.shape[1], outputs: len(self.target_names)}
+
+    def _feature_names(self, file: CSVFile, named: Sequence[str]) -> list[str]:
+        features = self.features
+        if features is None:
+            features = file.other_columns(named)
+        input_columns = [*features, *self.categorical]
+        if not input_columns:
+            raise HumbleError(f"{self.path} has no feature column.")
+        for target in self.targets:
+            if any(file.is_same_column(target, column) for column in input_columns):
+                raise HumbleError(f"The target {target!r} cannot be a feature too.")
+        return features
+
+    def _read_checked(self, file: CSVFile, input_format: dict[str, Any], targets: Sequence[str] = ()) -> Tensor:
+        values, problems = read_rows(file, input_format, self.decimal, targets)
         if problems:
             raise HumbleError(
                 f"In {self.path}, {problems[min(problems)]} ({len(problems)} rows have such a cell). Mend the cells, "
                 "or leave the column out of features. A column of text can be categorical, or the rows' name."
             )
-        if len(values) > 2 and values[-1].any() and torch.allclose(values[:-1].sum(0), values[-1], rtol=1e-4):
+        if _ends_in_totals(values):
             raise HumbleError(f"The last row of {self.path} is the sum of the others. Remove the row of totals.")
-        names, targets = self.targets, values[:, : len(numeric)]
-        if self.classify:
-            names = _categories(sheet, self.targets[0])
-            labels = {name: label for label, name in enumerate(names)}
-            targets = torch.tensor([labels[text] for text in sheet.texts(self.targets[0])])
-        inputs = values[:, len(numeric) :]
-        return Content(targets, self._parts(sheet.rows), names, input_format, str(self.path.resolve()), inputs)
+        return values
 
-    def dataset(self, rows: Tensor, split: str) -> Dataset:
-        return _TableBatches(rows, self.content)
-
-    def model_arguments(self) -> dict[str, Any]:
-        outputs = "num_classes" if self.classify else "num_targets"
-        return {"num_features": self.content.inputs.shape[1], outputs: len(self.target_names)}
-
-    def _parts(self, rows: int) -> dict[str, Tensor]:
-        every = torch.arange(rows)
+    def _parts(self, row_count: int) -> dict[str, Tensor]:
+        rows = torch.arange(row_count)
         if not self.test_rows:
-            return {"train": every}
+            return {"train": rows}
         try:
-            test = every[json.loads(Path(self.test_rows).read_bytes())[self.fold]]
+            folds = json.loads(Path(self.test_rows).read_bytes())
+            test = rows[folds[self.fold]]
         except (ValueError, LookupError, TypeError) as error:
-            raise HumbleError(f"{self.test_rows} does not list rows below {rows} for fold {self.fold}.") from error
-        return {"train": every[~torch.isin(every, test)], "test": test}
+            raise HumbleError(f"{self.test_rows} does not list rows below {row_count} for fold {self.fold}.") from error
+        return {"train": rows[~torch.isin(rows, test)], "test": test}
 
 
 class _TableBatches(Batches):
@@ -114,34 +150,63 @@ class _TableBatches(Batches):
 
 
 def read_rows(
-    sheet: Sheet, input_format: dict[str, Any], decimal: str | None = None, first: list[str] | None = None
+    file: CSVFile, input_format: dict[str, Any], decimal: str | None = None, targets: Sequence[str] = ()
 ) -> tuple[Tensor, dict[int, str]]:
-    """The columns ``first`` and then the inputs, with the reason for each row that has an unusable cell."""
-    names = [*(first or ()), *input_format["features"]]
-    columns = [sheet.numbers(names, decimal)]
+    """Reads every row of a table as a network's input.
+
+    Args:
+        file: The table.
+        input_format: Names its ``features`` and its columns' ``categories``.
+        decimal: The decimal mark, if the file's numbers leave it open.
+        targets: Further columns of numbers, which come first.
+
+    Returns:
+        Floats of shape ``(rows, targets + features + categories)``, and for each row that has an unusable cell, by its
+        index, what is wrong with the first such cell.
+    """
+    names = [*targets, *input_format["features"]]
+    numbers = file.numbers(names, decimal)
     problems: dict[int, str] = {}
-    for name, values in reversed(list(zip(names, columns[0].T, strict=True))):
-        if len(rows := np.isnan(values).nonzero()[0].tolist()):
-            texts = sheet.texts(name)
-            problems |= {row: sheet.fault(row, name, texts[row]) for row in rows}
+    for name, values in zip(names, numbers.T, strict=True):
+        bad_rows = np.flatnonzero(np.isnan(values)).tolist()
+        if not bad_rows:
+            continue
+        texts = file.texts(name)
+        for row in bad_rows:
+            problems.setdefault(row, describe_bad_cell(row, name, texts[row]))
+
+    blocks = [numbers]
     for name, categories in input_format["categories"].items():
-        texts, codes = sheet.texts(name), {category: code for code, category in enumerate(categories)}
-        columns.append(np.array([codes.get(text, -1) for text in texts])[:, None] == np.arange(len(codes)))
-        for row in np.flatnonzero(~columns[-1].any(1)).tolist():
-            problems.setdefault(row, sheet.fault(row, name, texts[row], "a known category"))
-    return torch.from_numpy(np.concatenate(columns, axis=1)).to(torch.get_default_dtype()), problems
+        texts = file.texts(name)
+        code_of = {category: code for code, category in enumerate(categories)}
+        codes = np.array([code_of.get(text, -1) for text in texts])
+        one_hot = codes[:, None] == np.arange(len(categories))
+        blocks.append(one_hot)
+        for row in np.flatnonzero(codes < 0).tolist():
+            problems.setdefault(row, describe_bad_cell(row, name, texts[row], "a known category"))
+
+    table = torch.from_numpy(np.concatenate(blocks, axis=1))
+    return table.to(torch.get_default_dtype()), problems
 
 
-def _categories(sheet: Sheet, name: str) -> list[str]:
-    texts = sheet.texts(name)
+def _ends_in_totals(values: Tensor) -> bool:
+    last = values[-1]
+    if len(values) <= 2 or not last.any():
+        return False
+    return torch.allclose(values[:-1].sum(0), last, rtol=1e-4)
+
+
+def _categories(file: CSVFile, name: str) -> list[str]:
+    texts = file.texts(name)
+    categories = sorted(set(texts))
     spellings: dict[str, str] = {}
-    for text in (categories := sorted(set(texts))):
-        # "None" and "-" are common names of real categories.
-        if text.lower() in MISSING and text.lower() not in ("none", "-"):
-            raise HumbleError(f"In {sheet.path}, {sheet.fault(texts.index(text), name, text)}.")
-        if (other := spellings.setdefault(text.casefold(), text)) != text:
+    for text in categories:
+        if text.lower() in MISSING and text.lower() not in CATEGORY_NAMES:
+            raise HumbleError(f"In {file.path}, {describe_bad_cell(texts.index(text), name, text)}.")
+        other = spellings.setdefault(text.casefold(), text)
+        if other != text:
             raise HumbleError(
-                f"In {sheet.path}, column {name!r} has both {other!r} and {text!r} (data row {texts.index(text) + 1}). "
+                f"In {file.path}, column {name!r} has both {other!r} and {text!r} (data row {texts.index(text) + 1}). "
                 "Spell each category one way."
             )
     if len(categories) > MOST_CATEGORIES:

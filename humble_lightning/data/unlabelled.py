@@ -10,16 +10,18 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from humble_lightning.data.arrays import byte_images, read_npz
-from humble_lightning.data.csv_file import Sheet
+from humble_lightning.data.csv_file import CSVFile
 from humble_lightning.data.images import as_floats
-from humble_lightning.data.photos import ENDINGS, image_files, read_photos
+from humble_lightning.data.photos import has_image_ending, image_files, read_photos
 from humble_lightning.data.splits import Batches, as_is
 from humble_lightning.data.tables import read_rows
 from humble_lightning.errors import HumbleError
 from humble_lightning.files import existing
 
-# About this many input numbers make a batch.
-BATCH_NUMBERS = 2**19
+# About this many input numbers make a batch, within the limits on its rows.
+NUMBERS_PER_BATCH = 2**19
+FEWEST_ROWS = 8
+MOST_ROWS = 4096
 
 
 def unlabelled(
@@ -29,9 +31,18 @@ def unlabelled(
     decimal: str | None = None,
     encoding: str = "utf-8",
 ) -> DataLoader:
-    """Batches of ``input``, ``name`` and ``problem`` from a folder, an image, an ``.npz`` or a CSV file.
+    """Reads inputs that have no targets.
 
-    A row that cannot be read has its reason under ``problem``; with ``strict`` it is an error.
+    Args:
+        path: A folder, an image, an ``.npz`` or a CSV file.
+        input_format: That of the datamodule that the model was trained on.
+        strict: Whether a row that cannot be read is an error.
+        decimal: The decimal mark of a CSV file whose numbers leave it open.
+        encoding: Of a CSV file.
+
+    Returns:
+        A loader of dictionaries. ``input`` has the shape ``(rows, channels, height, width)`` or ``(rows, inputs)``.
+        Where the source has them, ``name`` names each row, and ``problem`` says why one could not be read.
     """
     path = existing(path, "input")
     if input_format is None:
@@ -41,74 +52,96 @@ def unlabelled(
         )
     dataset: _Inputs
     if input_format["kind"] == "table":
-        dataset = _Rows(path, input_format, decimal, encoding)
+        dataset = _TableRows(path, input_format, decimal, encoding)
+    elif path.suffix.lower() == ".npz":
+        dataset = _ImageArray(path, input_format)
     else:
-        dataset = _Arrays(path, input_format) if path.suffix.lower() == ".npz" else _Files(path, input_format)
+        dataset = _ImageFiles(path, input_format)
     dataset.strict = strict
-    return DataLoader(dataset, batch_size=min(4096, max(8, BATCH_NUMBERS // dataset.width)), collate_fn=as_is)
+    batch_size = NUMBERS_PER_BATCH // dataset.numbers_per_row
+    batch_size = min(max(batch_size, FEWEST_ROWS), MOST_ROWS)
+    return DataLoader(dataset, batch_size=batch_size, collate_fn=as_is)
 
 
 class _Inputs(Batches):
-    strict = False
-    width: int
+    def __init__(self, row_count: int, numbers_per_row: int) -> None:
+        super().__init__(torch.arange(row_count))
+        self.numbers_per_row = numbers_per_row
+        self.strict = False
 
     def batch(self, rows: Tensor) -> dict[str, Any]:
         batch = self.read(rows)
-        for number, problem in enumerate(batch.get("problem", ()) if self.strict else ()):
-            if problem:
-                raise HumbleError(
-                    f"Cannot read the input {batch['name'][number] if 'name' in batch else ''}: {problem}."
-                )
+        if self.strict:
+            _refuse_problems(batch)
         # Lightning would visit every text of a list in search of tensors to move.
-        return {key: np.array(part, dtype=object) if isinstance(part, list) else part for key, part in batch.items()}
+        for key in batch.keys() & {"name", "problem"}:
+            batch[key] = np.array(batch[key], dtype=object)
+        return batch
 
     def read(self, rows: Tensor) -> dict[str, Any]:
         raise NotImplementedError
 
 
-class _Files(_Inputs):
+class _ImageFiles(_Inputs):
     def __init__(self, path: Path, input_format: dict[str, Any]) -> None:
-        self.paths = image_files(path) if path.is_dir() else [str(path)] * (path.suffix.lower() in ENDINGS)
+        self.root = path.parent
+        self.paths = []
+        if path.is_dir():
+            self.root = path
+            self.paths = image_files(path)
+        elif has_image_ending(path.name):
+            self.paths = [str(path)]
         if not self.paths:
             raise HumbleError(f"{path} holds no images, and this model takes images.")
-        super().__init__(torch.arange(len(self.paths)))
-        self.root, self.size, self.channels = (
-            path if path.is_dir() else path.parent,
-            input_format["size"],
-            input_format["channels"],
-        )
-        self.width = self.size[0] * self.size[1] * self.channels
+        self.size = input_format["size"]
+        self.channels = input_format["channels"]
+        height, width = self.size
+        super().__init__(len(self.paths), height * width * self.channels)
 
     def read(self, rows: Tensor) -> dict[str, Any]:
         paths = [self.paths[row] for row in rows.tolist()]
         images, problems = read_photos(paths, self.size, self.channels)
-        return {"input": as_floats(images), "name": [os.path.relpath(p, self.root) for p in paths], "problem": problems}
+        names = [os.path.relpath(path, self.root) for path in paths]
+        return {"input": as_floats(images), "name": names, "problem": problems}
 
 
-class _Arrays(_Inputs):
+class _ImageArray(_Inputs):
     def __init__(self, path: Path, input_format: dict[str, Any]) -> None:
         arrays = read_npz(path)
-        if (key := next((key for key in ("images", "test_images") if key in arrays), None)) is None:
+        key = "images" if "images" in arrays else "test_images"
+        if key not in arrays:
             raise HumbleError(f"{path} needs an array named images or test_images. It has {list(arrays)}.")
-        self.images, expected = byte_images(arrays[key], key), (*input_format["size"], input_format["channels"])
-        if self.images.shape[1:] != expected:
-            raise HumbleError(f"The images in {path} have shape {tuple(self.images.shape[1:])}, not {expected}.")
-        super().__init__(torch.arange(len(self.images)))
-        self.width = self.images.shape[1:].numel()
+        self.images = byte_images(arrays[key], key)
+        shape = self.images.shape[1:]
+        expected = (*input_format["size"], input_format["channels"])
+        if shape != expected:
+            raise HumbleError(f"The images in {path} have shape {tuple(shape)}, not {expected}.")
+        super().__init__(len(self.images), shape.numel())
 
     def read(self, rows: Tensor) -> dict[str, Any]:
         return {"input": as_floats(self.images[rows])}
 
 
-class _Rows(_Inputs):
+class _TableRows(_Inputs):
     def __init__(self, path: Path, input_format: dict[str, Any], decimal: str | None, encoding: str) -> None:
-        sheet = Sheet(path, [*input_format["features"], *input_format["categories"]], encoding)
-        self.values, self.problems = read_rows(sheet, input_format, decimal)
-        self.names = sheet.texts(name) if (name := input_format["name"]) and sheet.has(name) else None
-        super().__init__(torch.arange(sheet.rows))
-        self.width = self.values.shape[1]
+        file = CSVFile(path, [*input_format["features"], *input_format["categories"]], encoding)
+        self.values, self.problems = read_rows(file, input_format, decimal)
+        self.names = None
+        name_column = input_format["name"]
+        if name_column and file.has_column(name_column):
+            self.names = file.texts(name_column)
+        super().__init__(file.row_count, self.values.shape[1])
 
     def read(self, rows: Tensor) -> dict[str, Any]:
-        listed = rows.tolist()
-        batch = {"input": self.values[rows], "problem": [self.problems.get(row, "") for row in listed]}
-        return batch if self.names is None else batch | {"name": [self.names[row] for row in listed]}
+        indices = rows.tolist()
+        batch = {"input": self.values[rows], "problem": [self.problems.get(row, "") for row in indices]}
+        if self.names is not None:
+            batch["name"] = [self.names[row] for row in indices]
+        return batch
+
+
+def _refuse_problems(batch: dict[str, Any]) -> None:
+    for row, problem in enumerate(batch.get("problem", ())):
+        if problem:
+            name = batch["name"][row] if "name" in batch else ""
+            raise HumbleError(f"Cannot read the input {name}: {problem}.")
