@@ -6,22 +6,31 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from humble_lightning import __version__
 from humble_lightning.allocator import keep_freed_memory
 from humble_lightning.errors import HumbleError
 
+
+class Command(NamedTuple):
+    """A subcommand: the module in this package whose ``main`` runs it, and its line in the help."""
+
+    module: str
+    purpose: str
+
+
 COMMANDS = {
-    "fit": ("runs", "Train a model."),
-    "validate": ("runs", "Calibrate the gate and evaluate on the validation rows."),
-    "test": ("runs", "Calibrate the gate, evaluate on the test rows, and save the predictor."),
-    "predict": ("runs", "Write a CSV of decisions for new inputs."),
-    "study": ("study", "Run a list of fits and tests, and report on them together."),
-    "compare": ("compare", "Compare tested runs on the same rows."),
-    "export": ("export", "Write a predictor as ONNX."),
+    "fit": Command("runs", "Train a model."),
+    "validate": Command("runs", "Calibrate the gate and evaluate on the validation rows."),
+    "test": Command("runs", "Calibrate the gate, evaluate on the test rows, and save the predictor."),
+    "predict": Command("runs", "Write a CSV of decisions for new inputs."),
+    "study": Command("study", "Run a list of fits and tests, and report on them together."),
+    "compare": Command("compare", "Compare tested runs on the same rows."),
+    "export": Command("export", "Write a predictor as ONNX."),
 }
 # What Lightning says about its own internals, or about loaders that need no workers.
-NOISE = (
+IGNORED_WARNINGS = (
     ".*does not have many workers",
     ".*LeafSpec",
     ".*is smaller than the logging interval",
@@ -36,27 +45,55 @@ NOISE = (
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if command in ("-h", "--help", "--version"):
-        listing = "".join(f"\n  {name:9} {purpose}" for name, (_, purpose) in COMMANDS.items())
-        print(__version__ if command == "--version" else f"usage: humble COMMAND [--help]\n{listing}")
+    """Runs one ``humble`` command.
+
+    Args:
+        argv: The command and its arguments. The process's own by default.
+
+    Raises:
+        SystemExit: With a message in place of a traceback, for a fault that the user can mend.
+    """
+    owns_process = argv is None
+    if argv is None:
+        argv = sys.argv[1:]
+    command, *arguments = argv or ["--help"]
+    if command == "--version":
+        print(__version__)
+        return
+    if command in ("-h", "--help"):
+        _print_usage()
         return
     if command not in COMMANDS:
         sys.exit(f"error: {command!r} is no command. Choose from {', '.join(COMMANDS)}.")
-    if argv is None:  # else the process is a caller's
+
+    if owns_process:
         keep_freed_memory()
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)  # for the user's own class paths
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_no_advert)
+    working_folder = str(Path.cwd())
+    if working_folder not in sys.path:
+        sys.path.append(working_folder)  # for the user's own class paths
+    try:
+        _run_quietly(command, arguments)
+    except Exception as error:
+        fault = _user_fault(error)
+        if fault is None:
+            raise
+        sys.exit(f"error: {fault}")
+
+
+def _print_usage() -> None:
+    print("usage: humble COMMAND [--help]\n")
+    for name, command in COMMANDS.items():
+        print(f"  {name:9} {command.purpose}")
+
+
+def _run_quietly(command: str, arguments: Sequence[str]) -> None:
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        logging.getLogger(f"{package}.utilities.rank_zero").addFilter(_is_no_advert)
     with warnings.catch_warnings():
-        for pattern in NOISE:
+        for pattern in IGNORED_WARNINGS:
             warnings.filterwarnings("ignore", pattern)
-        try:
-            importlib.import_module(f"{__name__}.{COMMANDS[command][0]}").main(command, arguments)
-        except Exception as error:
-            if (cause := _user_fault(error)) is None:
-                raise
-            sys.exit(f"error: {cause}")
+        module = importlib.import_module(f"{__name__}.{COMMANDS[command].module}")
+        module.main(command, arguments)
 
 
 def _user_fault(error: BaseException | None) -> HumbleError | None:

@@ -1,6 +1,7 @@
-"""``humble compare``."""
+"""``humble compare``: tested runs, pair by pair on the same rows."""
 
 import argparse
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,40 +19,60 @@ from humble_lightning.report.tables import print_results, sections
 
 
 def main(command: str, arguments: Sequence[str]) -> None:
+    """Prints the runs' figures and their differences, and writes a report if asked."""
     parser = argparse.ArgumentParser("humble compare", description="Compare tested runs pair by pair on the same rows.")
     parser.add_argument("runs", nargs="+", metavar="RUN", help="A results.json, or a folder with one below it.")
     parser.add_argument("--output", type=Path, help="Also write this HTML report, and JSON beside it.")
     options = parser.parse_args(arguments)
-    runs = [Results.load(path) for path in options.runs]
-    if len({results.folder.resolve() for results in runs if results.folder}) < max(2, len(runs)):
-        raise HumbleError("Name two runs or more, each once.")
-    names = [results.name for results in runs]
-    for results, path in zip(runs, options.runs, strict=True):
-        if names.count(results.name) > 1:
-            results.summary["name"] = str(path)
+    runs = _load_runs(options.runs)
     check_same_data(runs)
+
     console = Console(markup=False, highlight=False)
     print_results(runs, console)
-    for section in sections(runs):
-        if pairs := differences(section):
-            table = Table(
-                "", "First minus second", "", "95% interval", "", title=Text(section.title), box=box.SIMPLE_HEAD
-            )
-            for pair in pairs:
-                texts = (
-                    wording.heading(pair.metric),
-                    f"{pair.first} − {pair.second}",
-                    wording.number(pair.metric, pair.value),
-                )
-                table.add_row(*map(Text, (*texts, wording.interval(pair.metric, pair), pair.verdict)))
-            console.print(table)
+    _print_differences(runs, console)
     console.print("A verdict on checkpoints says nothing of methods. For that, compare two seeds or more of each.")
-    for results in runs:
-        for warning in results.warnings:
-            console.print(f"{results.name}: {warning}")
+    print_warnings(runs, console)
     if options.output:
-        from humble_lightning.report.page import write_report
+        from humble_lightning.report.page import write_report  # matplotlib is slow to load
 
         path = writable(options.output.with_suffix(".html"), ".json")
         write_report(runs, path, "Comparison")
         console.print(f"Report: {path}", soft_wrap=True)
+
+
+def print_warnings(runs: Sequence[Results], console: Console) -> None:
+    """Prints what each run's checks found, after the run's name."""
+    for results in runs:
+        for warning in results.warnings:
+            console.print(f"{results.name}: {warning}")
+
+
+def _load_runs(paths: Sequence[str]) -> list[Results]:
+    """Runs that share a name are named by their paths."""
+    runs = [Results.load(path) for path in paths]
+    folders = {results.folder.resolve() for results in runs if results.folder}
+    if len(folders) < max(2, len(runs)):
+        raise HumbleError("Name two runs or more, each once.")
+    name_counts = Counter(results.name for results in runs)
+    for results, path in zip(runs, paths, strict=True):
+        if name_counts[results.name] > 1:
+            results.summary["name"] = path
+    return runs
+
+
+def _print_differences(runs: Sequence[Results], console: Console) -> None:
+    for section in sections(runs):
+        pairs = differences(section)
+        if not pairs:
+            continue
+        table = Table("", "First minus second", "", "95% interval", "", title=Text(section.title), box=box.SIMPLE_HEAD)
+        for pair in pairs:
+            cells = (
+                wording.heading(pair.metric),
+                f"{pair.first} − {pair.second}",
+                wording.number(pair.metric, pair.value),
+                wording.interval(pair.metric, pair),
+                pair.verdict,
+            )
+            table.add_row(*map(Text, cells))
+        console.print(table)

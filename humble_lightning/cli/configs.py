@@ -1,168 +1,127 @@
-"""Finding config files, and the config that travels in a checkpoint."""
+"""Config files: finding them, passing them to the parser, and the classes that they name."""
 
 import importlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from torch import nn, optim
-
-from humble_lightning.attacks import PGD
-from humble_lightning.callbacks import Method
-from humble_lightning.core.digests import digest
-from humble_lightning.core.predictor import Score
+import humble_lightning
 from humble_lightning.errors import HumbleError
-from humble_lightning.evaluation import Shift
-from humble_lightning.files import check_version, read_tensors, read_yaml, unused
-from humble_lightning.trainer.callback import HumbleCallback
+from humble_lightning.files import read_yaml
 
-PACKAGE = Path(__file__).parent.parent
-# A wheel has them inside the package, and a checkout beside it.
-SHIPPED = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
-CHECKPOINT_KEY, VERSION = "humble_config", 1
-#: What a checkpoint may have built when its config is read.
-KNOWN_BASES = (
-    nn.Module,
-    LightningDataModule,
-    Callback,
-    optim.Optimizer,
-    optim.lr_scheduler.LRScheduler,
-    PGD,
-    Shift,
-    Score,
-)
-#: Settings of one machine or one launch.
-LOCAL_SETTINGS = (
-    "accelerator strategy devices num_nodes logger plugins profiler default_root_dir fast_dev_run enable_progress_bar "
-    "enable_model_summary enable_checkpointing"
-)
+#: Settings as plain, nested values.
+type Config = dict[str, Any]
+
+_PACKAGE = Path(__file__).parent.parent
+#: The folder of the shipped configs. A wheel has it inside the package, and a checkout beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+CONFIG_OPTIONS = ("--config", "-c")
+#: Settings whose values may be paths to data.
 PATH_KEYS = ("path", "download_to", "test_rows", "source", "ood", "root", "data_dir")
+
+# The options that are read before the parser runs.
+_EARLY_OPTIONS = ("--config", "--ckpt_path", "--model", "--model.class_path", "--data", "--data.class_path")
+_INNER_PATH = re.compile(r"(?<![\w./])humble_lightning(?!\.metrics\.)(?:\.\w+)+\.(?P<name>\w+)(?![\w./])")
 
 
 def find_config(name: str, kinds: Sequence[str] = ("data", "methods", "models"), near: Path = Path()) -> Path:
-    """A file, or a shipped config by its name."""
-    shipped = [SHIPPED / kind / f"{Path(name).stem}.yaml" for kind in kinds if Path(name).parent.name in ("", kind)]
-    for path in (near / Path(name).expanduser(), Path(name), *shipped):
+    """Finds a config file.
+
+    Args:
+        name: A path, or the name of a shipped config, perhaps after its kind: ``swag`` or ``methods/swag``.
+        kinds: The folders of shipped configs to look in.
+        near: The folder that a relative path is tried in first.
+
+    Returns:
+        The path of a file that exists.
+    """
+    given = Path(name)
+    candidates = [near / given.expanduser(), given]
+    candidates += [SHIPPED / kind / f"{given.stem}.yaml" for kind in kinds if given.parent.name in ("", kind)]
+    for path in candidates:
         if path.is_file():
             return path
-    names = sorted(path.stem for kind in kinds for path in (SHIPPED / kind).glob("*.yaml"))
-    raise HumbleError(f"The config {name} does not exist. The shipped ones are {', '.join(names)}.")
+    shipped = sorted(path.stem for kind in kinds for path in (SHIPPED / kind).glob("*.yaml"))
+    raise HumbleError(f"The config {name} does not exist. The shipped ones are {', '.join(shipped)}.")
 
 
 def expand_configs(arguments: Sequence[str]) -> list[str]:
-    """Puts each config file's content in its place, so that all files pass one reader."""
-    expanded = [
-        part for a in arguments for part in (a.split("=", 1) if a.startswith(("--config=", "--ckpt_path=")) else [a])
-    ]
-    for index, argument in enumerate(expanded[:-1]):
-        if argument in ("--config", "-c") and not expanded[index + 1].lstrip().startswith("{"):
-            expanded[index + 1] = as_config(read_yaml(find_config(expanded[index + 1])))[1]
-    return expanded
+    """Puts each config file's content in its place, so that all files pass one reader.
 
-
-def as_config(settings: dict[str, Any]) -> list[str]:
-    return ["--config", json.dumps(settings, default=str, ensure_ascii=False)]
-
-
-class KeepConfig(HumbleCallback):
-    """Writes a run's config beside its logs, and into its checkpoints, which it makes resume exactly."""
-
-    trains = True
-
-    def __init__(self, text: str, config: dict[str, Any]) -> None:
-        super().__init__()
-        self.text, self.config = text, config
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        folder = trainer.log_dir
-        if trainer.is_global_zero and trainer.loggers and folder and "://" not in folder:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            unused(Path(folder) / "config.yaml").write_text(self.text, encoding="utf-8")
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(trainer, pl_module, checkpoint)
-        checkpoint[CHECKPOINT_KEY] = {"version": VERSION, "config": json.dumps(portable(self.config))}
-
-
-def portable(config: dict[str, Any]) -> dict[str, Any]:
-    """The settings that still hold on another machine and from another folder."""
-    kept = {
-        key: config[key]
-        for key in ("seed_everything", "model", "data", "monitor", "optimizer", "lr_scheduler")
-        if config.get(key) is not None
-    }
-    trainer = {key: value for key, value in config["trainer"].items() if key not in LOCAL_SETTINGS.split()}
-    kept["monitor"] = kept["monitor"] | {"output_dir": None}
-    return _absolute(kept | {"trainer": trainer})
-
-
-def stored_config(path: str | Path, fitting: bool) -> tuple[dict[str, Any], str]:
-    """The config of the fit that made a checkpoint, and a digest of how it trained, whatever its seed.
-
-    For other commands than ``fit``, the config leaves out what only training needs.
+    Returns:
+        The arguments, with every config as inline text and this package's classes under their public names.
     """
-    checkpoint = read_tensors(path, "checkpoint")
-    if "state_dict" not in checkpoint:
-        hint = " It is a predictor file: pass it as --predictor." * ("predictor" in checkpoint)
-        raise HumbleError(f"{path} is not a Lightning checkpoint.{hint}")
-    if (stored := checkpoint.get(CHECKPOINT_KEY)) is None:
-        return {"model": model_config(checkpoint["blueprint"])} if checkpoint.get("blueprint") else {}, str(path)
-    check_version(f"The config in {path}", stored.get("version"), VERSION)
-    config = json.loads(stored["config"])
-    for name in class_paths(config):
-        if not issubclass(resolve(name), KNOWN_BASES):
-            raise HumbleError(f"The config in {path} names {name}, which is never built from a checkpoint.")
-    monitor = config.setdefault("monitor", {})
-    monitor["output_dir"] = None
-    package = config.get("model", {}).get("class_path", "").partition(".")[0]
-    if isinstance(function := monitor.get("adapter"), str) and function.partition(".")[0] != package:
-        raise HumbleError(f"The config in {path} names the function {function}, which is not in the model's package.")
-    trainer, training = config["trainer"], digest(config | {"seed_everything": None, "monitor": None})
-    for key in LOCAL_SETTINGS.split():
-        trainer.pop(key, None)
-    return config if fitting else for_testing(config), training
+    expanded: list[str] = []
+    for argument in arguments:
+        option, equals, value = argument.partition("=")
+        if equals and option in _EARLY_OPTIONS:
+            expanded += [option, value]
+        else:
+            expanded.append(argument)
+    for index in range(1, len(expanded)):
+        is_inline = expanded[index].lstrip().startswith("{")
+        if expanded[index - 1] in CONFIG_OPTIONS and not is_inline:
+            expanded[index] = _as_text(read_yaml(find_config(expanded[index])))
+    return [with_public_names(argument) for argument in expanded]
 
 
-def for_testing(config: dict[str, Any]) -> dict[str, Any]:
-    methods = [each for each in callback_list(config) if issubclass(resolve(each["class_path"]), Method)]
-    for method in methods:
-        method.get("init_args", {}).pop("devices", None)
-    return config | {"trainer": {"callbacks": methods, "precision": config["trainer"].get("precision")}}
+def as_config(config: Config) -> list[str]:
+    """Returns the two command-line arguments that apply ``config``."""
+    return ["--config", _as_text(config)]
 
 
-def model_config(blueprint: dict[str, Any]) -> dict[str, Any]:
-    return {"class_path": f"humble_lightning.models.{blueprint['name']}", "init_args": blueprint["arguments"]}
+def with_public_names(text: str) -> str:
+    """Shortens the paths of this package's public names to ``humble_lightning.Name``.
+
+    The parser records a path as it was typed, and the modules inside the package move between releases.
+
+    Args:
+        text: An argument, or a whole config.
+
+    Returns:
+        The same text, but for those paths.
+    """
+
+    def shorten(match: re.Match[str]) -> str:
+        if match["name"] in humble_lightning.__all__:
+            return f"humble_lightning.{match['name']}"
+        return match[0]
+
+    return _INNER_PATH.sub(shorten, text)
 
 
-def callback_list(config: Any) -> list[Any]:
-    callbacks = config["trainer"].get("callbacks") or []
-    return callbacks if isinstance(callbacks, list) else [callbacks]
+def callback_list(trainer: Any) -> list[Any]:
+    """Returns the callbacks in a Trainer's settings as a list, whether there are none, one or several."""
+    callbacks = trainer.get("callbacks") or []
+    if isinstance(callbacks, list):
+        return callbacks
+    return [callbacks]
 
 
 def class_paths(config: Any) -> Iterator[str]:
-    if isinstance(config, dict) and "class_path" in config:
-        yield config["class_path"]
-    for part in config.values() if isinstance(config, dict) else config if isinstance(config, list) else ():
-        yield from class_paths(part)
+    """Yields every ``class_path`` in a config, at any depth."""
+    if isinstance(config, dict):
+        if "class_path" in config:
+            yield config["class_path"]
+        config = list(config.values())
+    if isinstance(config, list):
+        for part in config:
+            yield from class_paths(part)
 
 
-def resolve(class_path: str) -> type:
+def import_class(class_path: str) -> type:
+    """Returns the class at a dotted path, or the class of whatever else is there."""
     module, _, name = class_path.rpartition(".")
     try:
         found = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
         raise HumbleError(f"Cannot import {class_path} ({error}). Run from the folder that holds its code.") from error
-    return found if isinstance(found, type) else type(found)
+    if isinstance(found, type):
+        return found
+    return type(found)
 
 
-def _absolute(config: Any, key: str = "") -> Any:
-    if isinstance(config, dict):
-        return {name: _absolute(value, name) for name, value in config.items()}
-    if isinstance(config, list):
-        return [_absolute(value, key) for value in config]
-    if key in PATH_KEYS and isinstance(config, str) and Path(config).expanduser().exists():
-        return str(Path(config).expanduser().resolve())
-    return config
+def _as_text(config: Config) -> str:
+    return json.dumps(config, default=str, ensure_ascii=False)

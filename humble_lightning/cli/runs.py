@@ -1,33 +1,37 @@
-"""``fit``, ``validate``, ``test`` and ``predict``: a LightningCLI that always has a monitor."""
+"""``fit``, ``validate``, ``test`` and ``predict``: one call of a Trainer that always has a monitor."""
 
+import functools
+import importlib
 import inspect
 import json
+import warnings
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from pathlib import Path
+from types import MethodType
+from typing import Any
 
-from jsonargparse import ArgumentError, Namespace
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.loggers import TensorBoardLogger
+from jsonargparse import Namespace
+from lightning.pytorch import Callback, LightningModule, Trainer
 from rich.console import Console
 
-import humble_lightning.data
-import humble_lightning.models  # noqa: F401 - with these loaded, a class's bare name is enough
-from humble_lightning.callbacks import DeepEnsemble, Method, PredictionWriter, SavedPredictor, UncertaintyMonitor
+from humble_lightning.callbacks import DeepEnsemble, PredictionWriter, SavedPredictor, UncertaintyMonitor
 from humble_lightning.cli import configs
+from humble_lightning.cli.checkpoints import KeepConfig, portable
+from humble_lightning.cli.configs import Config
+from humble_lightning.cli.parsing import parse
+from humble_lightning.cli.signatures import lenient_annotations
 from humble_lightning.core.digests import digest
 from humble_lightning.data.unlabelled import unlabelled
-from humble_lightning.deployment.predictor_file import read_predictor_file
 from humble_lightning.errors import HumbleError
 from humble_lightning.models.learner import Learner
 from humble_lightning.report.tables import print_results
-from humble_lightning.trainer import internals
 
-DEFAULTS = {"model": {"class_path": "humble_lightning.BaselineCNN"}}
-GATE_SETTINGS = {"deferral": None, "max_risk": None, "score": None, "conformal": None, "temperature": False}
+#: The monitor's settings that choose what is tested and shown, and leave the Predictor as it is.
+TEST_ONLY_SETTINGS = ("name", "attacks", "shifts", "ood", "report")
 
 
 def main(command: str, arguments: Sequence[str]) -> None:
+    """Runs ``command``, and prints what it made and where."""
     run = Run(command, arguments)
     run.execute()
     if not run.trainer.is_global_zero:
@@ -43,221 +47,180 @@ def main(command: str, arguments: Sequence[str]) -> None:
         console.print(f"Results, report and predictor.pt: {run.monitor.folder}")
 
 
-class Run(LightningCLI):
-    """Parses on construction. ``execute`` builds the objects and runs the command."""
+class Run:
+    """One command. Construction only parses, so ``settings`` can be read and changed before anything is built.
 
-    # Building a parser reads many signatures, and a study needs the same two again and again.
-    _parsers: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    Args:
+        command: ``fit``, ``validate``, ``test`` or ``predict``.
+        arguments: All that follows it on the command line.
+    """
 
+    # Made by ``build``; the writer only for ``predict``.
+    datamodule: Any
+    model: LightningModule
+    monitor: UncertaintyMonitor
+    trainer: Trainer
+    writer: PredictionWriter
+
+    @lenient_annotations()
     def __init__(self, command: str, arguments: Sequence[str]) -> None:
-        self.command, self._parsed = command, False
-        self.logger: TensorBoardLogger | None = None
-        super().__init__(
-            subclass_mode_model=True,
-            seed_everything_default=0,
-            save_config_callback=None,
-            load_from_checkpoint_support=False,
-            parser_kwargs={"prog": "humble", "exit_on_error": False, command: {"exit_on_error": False}},
-            args=configs.expand_configs(arguments),
-        )
-        self._parsed = True
+        parsed = parse(command, arguments)
+        self.command = command
+        self.settings = parsed.settings
+        #: Where the default logger writes, in place of a new ``lightning_logs/version_N``.
+        self.log_folder: Path | None = None
+        self._parser = parsed.parser
+        self._lightning = parsed.lightning
+        self._fit_record = parsed.fit_record
+        self._predictor_file = parsed.predictor_file
 
-    @property
-    def settings(self) -> Namespace:
-        return self.config[self.command]
+    @lenient_annotations()
+    def plain_settings(self) -> Config:
+        """Returns all settings, defaults included, as values that JSON can hold."""
+        text = self._parser.dump(self.settings, format="json", skip_unset=False, skip_validation=True)
+        return json.loads(text)
 
-    def plain_settings(self) -> dict[str, Any]:
-        return json.loads(
-            self._parser(self.command).dump(self.settings, format="json", skip_none=False, skip_validation=True)
-        )
+    @lenient_annotations()
+    def check(self) -> None:
+        """Lets every constructor check its settings, without reading any data."""
+        self._parser.instantiate(self.settings)
 
     def execute(self) -> None:
+        """Builds the objects and runs the command."""
         self.build()
         self.launch()
 
-    def check(self) -> None:
-        """Lets every constructor check its settings, without reading any data."""
-        self._parser(self.command).instantiate_classes(self.settings)
-
+    @lenient_annotations()
     def build(self) -> None:
+        """Sets the seed, and builds the datamodule, the model, the monitor and the Trainer."""
         self._set_seed()
-        self.instantiate_classes()
+        # The data comes first, since it may decide the model's shapes.
+        self.datamodule = None
+        if self.settings.get("data"):
+            self.datamodule = self._parser.instantiate(Namespace(data=self.settings.data)).data
+        self._take_shapes_from_data()
+        others = self.settings.clone()
+        others["data"] = None
+        built = self._parser.instantiate(others)
+        self.model = built.model
+        self.monitor = built.monitor
+        if built.get("optimizer"):
+            self._replace_optimizer(built.optimizer, built.get("lr_scheduler"))
+        self.monitor.about = {"recipe": self._recipe_digest(), "seed": self._fit_record.config.get("seed_everything")}
+        self.trainer = self._make_trainer(vars(built.trainer))
 
-    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
-        return {
-            self.command: LightningCLI.subcommands()[self.command] | {"weights_only", "verbose", "return_predictions"}
-        }
-
-    def setup_parser(self, *args: Any) -> None:  # type: ignore[override]
-        if self.command not in self._parsers:
-            super().setup_parser(*args)
-            self._parsers[self.command] = self.parser, self._subcommand_parsers, self._subcommand_method_arguments
-        self.parser, self._subcommand_parsers, self._subcommand_method_arguments = self._parsers[self.command]
-
-    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_lightning_class_args(Trainer, "trainer")
-        parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True, required=False)
-        parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
-
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_class_arguments(UncertaintyMonitor, "monitor", skip={"calibration", "training"})
-        if self.command == "predict":
-            parser.add_argument("--predictor", type=str | None, help="The predictor.pt that testing saved.")
-            parser.add_argument("--inputs", type=str | None, help="A folder of images, an .npz or a CSV file.")
-            parser.add_argument("--output", type=str, default="predictions.csv", help="Numbered if it exists.")
-            parser.add_argument("--decimal", choices=(".", ","), help="Of a CSV file whose numbers leave it open.")
-            parser.add_argument("--encoding", type=str, default="utf-8", help="Of a CSV file.")
-
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        """A checkpoint's own config comes first, so that the command line overrides it."""
-
-        def parse(checkpoint: str | None) -> None:
-            self.stored, self.training = (
-                configs.stored_config(checkpoint, self.command == "fit") if checkpoint else ({}, "")
-            )
-            try:
-                self.config = parser.parse_args([self.command, *configs.as_config(DEFAULTS | self.stored), *args])
-            except ArgumentError as error:
-                raise HumbleError(str(error)) from None
-
-        given = args[args.index("--ckpt_path") + 1] if "--ckpt_path" in args[:-1] else None
-        parse(given)
-        if self.settings.ckpt_path and not given:
-            parse(str(self.settings.ckpt_path))
-        if predictor := self.settings.get("predictor"):
-            if self.settings.ckpt_path:
-                raise HumbleError("Pass either --predictor or --ckpt_path: each holds its own weights.")
-            if changed := [key for key in GATE_SETTINGS if self.settings.monitor[key] is not GATE_SETTINGS[key]]:
-                raise HumbleError(
-                    f"A predictor's gate is fixed. To change its {changed[0]}, test the checkpoint again."
-                )
-            self.saved = read_predictor_file(predictor)
-            if self.saved["blueprint"] is not None:
-                args = [*configs.as_config({"model": configs.model_config(self.saved["blueprint"])}), *args]
-                parse(None)
-            elif self.settings.model.class_path.startswith("humble_"):
-                raise HumbleError(f"{predictor} was made from your own {self.saved['module']}. Name it with --model.")
-        self._keep_last_of_each_callback()
-        monitor, before = self.settings.monitor, self.stored.get("monitor", {})
-        for old, new in (("deferral", "max_risk"), ("max_risk", "deferral")):
-            if monitor[new] is not None and monitor[old] == before.get(old):
-                monitor[old] = None  # the command line's aim replaces the checkpoint's
-
-    def _parse_ckpt_path(self) -> None:
-        """Lightning's lets a checkpoint's hyperparameters beat the command line."""
-
-    def _set_seed(self) -> None:
-        if self._parsed:
-            super()._set_seed()
-
-    def instantiate_classes(self) -> None:
-        if not self._parsed:
-            return
-        parser, settings = self._parser(self.command), self.settings
-        self.datamodule = (
-            parser.instantiate_classes(Namespace(data=settings.data)).data if settings.get("data") else None
-        )
-        self._fit_model_to_data()
-        rest = settings.clone()
-        rest["data"] = None
-        self.config_init = Namespace({self.command: parser.instantiate_classes(rest)})
-        self.model, self.monitor = self._get(self.config_init, "model"), self._get(self.config_init, "monitor")
-        self._add_configure_optimizers_method_to_model(self.command)
-        self.trainer = self._make_trainer()
-
-    def _run_subcommand(self, subcommand: str) -> None:
-        """Construction only parses."""
-
+    @lenient_annotations()
     def launch(self) -> None:
-        subcommand = self.command
-        options: dict[str, Any] = {
-            "ckpt_path": self.settings.ckpt_path,
-            "datamodule": self.datamodule,
-            "weights_only": True,
-        }
-        if subcommand != "fit" and not (
-            options["ckpt_path"] or self.settings.get("predictor") or self._brings_weights()
-        ):
+        """Calls the Trainer that ``build`` made."""
+        if self.command != "fit" and not self._has_trained_weights():
             raise HumbleError(
-                f"An untrained model cannot {subcommand}. Pass the --ckpt_path that `humble fit` printed."
+                f"An untrained model cannot {self.command}. Pass the --ckpt_path that `humble fit` printed."
             )
-        if subcommand == "predict":
+        options = {"ckpt_path": self.settings.ckpt_path, "datamodule": self.datamodule, "weights_only": True}
+        data_options = "--data or a config such as --config digits"
+        if self.command == "predict":
+            data_options = "--inputs"
             options["return_predictions"] = False
             if self.settings.inputs:
-                self._read_inputs(options)
-        elif subcommand != "fit":
+                options |= self._use_inputs()
+        elif self.command != "fit":
             options["verbose"] = False
-        if isinstance(self.model, Learner) and self.datamodule is None and "dataloaders" not in options:
-            needed = "--inputs" if subcommand == "predict" else "--data or a config such as --config digits"
-            raise HumbleError(f"There is no data. Pass {needed}.")
-        getattr(self.trainer, subcommand)(self.model, **options)
+        has_data = self.datamodule is not None or "dataloaders" in options
+        if isinstance(self.model, Learner) and not has_data:
+            raise HumbleError(f"There is no data. Pass {data_options}.")
+        getattr(self.trainer, self.command)(self.model, **options)
 
-    def _brings_weights(self) -> bool:
-        """A user's own module may load pretrained weights itself."""
-        ensembles = internals.callbacks(self.trainer, DeepEnsemble)
-        return not isinstance(self.model, Learner) or any(ensemble.checkpoints for ensemble in ensembles)
-
-    def _read_inputs(self, options: dict[str, Any]) -> None:
-        settings = self.settings
-        if settings.predictor:
-            input_format = self.saved["predictor"]["arguments"]["info"].get("input_format")
-        else:
-            input_format = getattr(self.datamodule, "input_format", None)
-        loader = unlabelled(settings.inputs, input_format, decimal=settings.decimal, encoding=settings.encoding)
-        if self.datamodule is None:
-            options["dataloaders"] = loader
-        else:  # it still supplies the calibration rows
-            self.datamodule.predict_dataloader = lambda: loader
-
-    def _fit_model_to_data(self) -> None:
-        """Shapes that are still at their defaults are taken from the data."""
-        model = self.settings.model
-        kind = configs.resolve(model.class_path)
-        if "model" in self.stored or not (issubclass(kind, Learner) and hasattr(self.datamodule, "model_arguments")):
+    def _set_seed(self) -> None:
+        seed = self.settings.seed_everything
+        if seed is False:
             return
-        signatures = [inspect.signature(base).parameters for base in kind.__mro__ if issubclass(base, Learner)]
+        if seed is True:
+            seed = None  # Lightning chooses one, and the config records it
+        self.settings.seed_everything = self._lightning.seed_everything(seed, workers=True)
+
+    def _take_shapes_from_data(self) -> None:
+        """A shipped module's shapes that are still at their defaults come from a shipped datamodule."""
+        model = self.settings.model
+        model_class = configs.import_class(model.class_path)
+        both_are_shipped = issubclass(model_class, Learner) and hasattr(self.datamodule, "model_arguments")
+        if "model" in self._fit_record.config or not both_are_shipped:
+            return
+        parameters: dict[str, inspect.Parameter] = {}
+        for base in reversed(model_class.__mro__):
+            if issubclass(base, Learner):
+                parameters |= inspect.signature(base).parameters
         for name, value in self.datamodule.model_arguments().items():
-            defaults = [own[name].default for own in signatures if name in own]
-            if not defaults:
+            if name not in parameters:
                 raise HumbleError(
-                    f"{kind.__name__} does not take {type(self.datamodule).__name__} data. Images need a CNN, and "
-                    "tables need TabularMLP (--config csv)."
+                    f"{model_class.__name__} does not take {type(self.datamodule).__name__} data. Images need a CNN, "
+                    "and tables need TabularMLP (--config csv)."
                 )
-            if model.init_args[name] == defaults[0]:
+            if model.init_args[name] == parameters[name].default:
                 model.init_args[name] = value
 
-    def _make_trainer(self) -> Trainer:
-        arguments, plain = vars(self._get(self.config_init, "trainer")).copy(), self.plain_settings()
-        callbacks = configs.callback_list({"trainer": arguments})
-        recipe = {key: value for key, value in configs.portable(plain).items() if key != "seed_everything"}
-        recipe["monitor"] = {
-            k: v for k, v in recipe["monitor"].items() if k not in ("name", "attacks", "shifts", "ood", "report")
-        }
-        self.monitor.about = {"recipe": digest([recipe, self.training]), "seed": self.stored.get("seed_everything")}
-        if self.command == "predict":
-            self.writer = PredictionWriter(self.settings.output)
-            saved = self.settings.predictor and SavedPredictor(self.settings.predictor, self.monitor.adapter)
-            callbacks = [*callbacks, saved or self.monitor, self.writer]
-            arguments["logger"] = arguments["logger"] or False
-        else:
-            text = self._parser(self.command).dump(self.settings, skip_none=False)
-            callbacks = [*callbacks, self.monitor, configs.KeepConfig(text, plain)]
-        if arguments["logger"] in (None, True):
-            arguments["logger"] = self.logger or TensorBoardLogger(
-                arguments["default_root_dir"] or ".", default_hp_metric=False
-            )
-        return Trainer(**arguments | {"callbacks": callbacks})
+    def _replace_optimizer(self, optimizer_settings: Namespace, scheduler_settings: Namespace | None) -> None:
+        """``--optimizer`` and ``--lr_scheduler`` act as they do in LightningCLI."""
+        cli = importlib.import_module(f"{self._lightning.__name__}.cli")
+        model_class = type(self.model)
+        if model_class.configure_optimizers is not self._lightning.LightningModule.configure_optimizers:
+            warnings.warn(f"--optimizer overrides {model_class.__name__}.configure_optimizers.", stacklevel=1)
+        optimizer = cli.instantiate_class(self.model.parameters(), optimizer_settings)
+        scheduler = None
+        if scheduler_settings:
+            scheduler = cli.instantiate_class(optimizer, scheduler_settings)
+        hook = cli.LightningCLI.configure_optimizers
+        configure = functools.partial(hook, optimizer=optimizer, lr_scheduler=scheduler)
+        functools.update_wrapper(configure, hook)  # Lightning looks at a hook's code to see whether it is defined
+        self.model.configure_optimizers = MethodType(configure, self.model)  # type: ignore[method-assign]
 
-    def _keep_last_of_each_callback(self) -> None:
-        """A method that is both in the checkpoint's config and on the command line is meant once."""
-        callbacks = configs.callback_list(self.settings)
-        kinds = [configs.resolve(callback.class_path) for callback in callbacks]
-        stored = [
-            configs.resolve(each["class_path"])
-            for each in configs.callback_list({"trainer": self.stored.get("trainer", {})})
-        ]
-        self.settings.trainer.callbacks = [
-            callback
-            for index, (callback, kind) in enumerate(zip(callbacks, kinds, strict=True))
-            if kind not in kinds[index + 1 :] or not (issubclass(kind, Method) or stored[index : index + 1] == [kind])
-        ]
+    def _recipe_digest(self) -> str:
+        """Equal for runs whose Predictors differ in their seed alone."""
+        recipe = portable(self.plain_settings())
+        recipe.pop("seed_everything", None)
+        recipe["monitor"] = {key: value for key, value in recipe["monitor"].items() if key not in TEST_ONLY_SETTINGS}
+        return digest([recipe, self._fit_record.training_digest])
+
+    def _make_trainer(self, arguments: dict[str, Any]) -> Trainer:
+        callbacks = [*configs.callback_list(arguments), *self._own_callbacks()]
+        logger = arguments["logger"]
+        if self.command == "predict":
+            logger = logger or False
+        if logger in (None, True):
+            logger = self._default_logger(arguments["default_root_dir"] or ".")
+        return self._lightning.Trainer(**arguments | {"callbacks": callbacks, "logger": logger})
+
+    def _own_callbacks(self) -> list[Callback]:
+        if self.command != "predict":
+            text = self._parser.dump(self.settings, skip_unset=False)
+            return [self.monitor, KeepConfig(text, self.plain_settings())]
+        self.writer = PredictionWriter(self.settings.output)
+        if self.settings.predictor:
+            return [SavedPredictor(self.settings.predictor, self.monitor.adapter), self.writer]
+        return [self.monitor, self.writer]
+
+    def _default_logger(self, root: str | Path) -> Any:
+        logger_class = self._lightning.loggers.TensorBoardLogger
+        if self.log_folder is None:
+            return logger_class(root, default_hp_metric=False)
+        return logger_class(self.log_folder, name="", version="", default_hp_metric=False)
+
+    def _has_trained_weights(self) -> bool:
+        if self.settings.ckpt_path or self.settings.get("predictor"):
+            return True
+        if not isinstance(self.model, Learner):
+            return True  # a user's own module may load pretrained weights itself
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        return any(isinstance(callback, DeepEnsemble) and callback.checkpoints for callback in callbacks)
+
+    def _use_inputs(self) -> dict[str, Any]:
+        """Makes ``--inputs`` the data to predict on, and returns what ``Trainer.predict`` needs for that."""
+        if self._predictor_file is None:
+            input_format = getattr(self.datamodule, "input_format", None)
+        else:
+            input_format = self._predictor_file["predictor"]["arguments"]["info"].get("input_format")
+        settings = self.settings
+        loader = unlabelled(settings.inputs, input_format, decimal=settings.decimal, encoding=settings.encoding)
+        if self.datamodule is None:
+            return {"dataloaders": loader}
+        self.datamodule.predict_dataloader = lambda: loader  # it still supplies the calibration rows
+        return {}

@@ -1,27 +1,25 @@
 """``humble study``. Each result lies in a folder named for all that decides it, so none is stale or overwritten."""
 
 import argparse
-import functools
-import hashlib
-import inspect
 import logging
 import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.loggers import TensorBoardLogger
 from rich.console import Console
 
-from humble_lightning import __version__
 from humble_lightning.attacks import TransferPGD
-from humble_lightning.cli import configs
+from humble_lightning.cli.checkpoints import for_testing, portable
+from humble_lightning.cli.compare import print_warnings
+from humble_lightning.cli.configs import as_config
 from humble_lightning.cli.runs import Run
 from humble_lightning.cli.study_file import Entry, read_study, with_checkpoints
+from humble_lightning.cli.study_keys import folder_key
 from humble_lightning.core.digests import digest
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.results import SUMMARY, Results
@@ -29,19 +27,37 @@ from humble_lightning.files import atomic, writable
 from humble_lightning.report.page import write_report
 from humble_lightning.report.tables import print_results
 
-FINAL = "final.ckpt"
+FINAL_CHECKPOINT = "final.ckpt"
+#: The monitor's settings that can change a fit.
+FIT_SETTINGS = ("adapter", "output")
+# Lightning repeats its banner for every fit and test, and our own warnings are listed at the end.
+LOG_LEVELS = {
+    "lightning.pytorch": logging.WARNING,
+    "lightning.fabric": logging.WARNING,
+    "pytorch_lightning": logging.WARNING,
+    "lightning_fabric": logging.WARNING,
+    "humble_lightning": logging.ERROR,
+}
 
 
 @dataclass
 class Job:
+    """The work of one run, and where its results go."""
+
     entry: Entry
+    #: None for a run that tests another's checkpoint, and once the fit is done, so that its memory is freed.
     fit: Run | None
     checkpoint: Path
     test_arguments: list[str]
     test_folder: Path
 
+    def result_files(self) -> list[Path]:
+        """Returns the summary of each test loader, or nothing until the test has finished."""
+        return sorted((self.test_folder / "uncertainty").rglob(SUMMARY))
+
 
 def main(command: str, arguments: Sequence[str]) -> None:
+    """Runs what is not done yet, and reports on all of the study's runs."""
     parser = argparse.ArgumentParser(
         "humble study",
         description="Run a list of fits and tests. Run it again to go on where it stopped. Any further options, such "
@@ -55,74 +71,99 @@ def main(command: str, arguments: Sequence[str]) -> None:
     options, overrides = parser.parse_known_args(arguments)
     study = read_study(options.study, overrides, options.seed)
     output = (options.output or study.output).expanduser().resolve()
+
     console = Console(markup=False, highlight=False)
-    with _quiet():
+    with _quiet_logs():
         jobs = plan(study.entries, output)
-        if unknown := set(options.only or ()) - {job.entry.name for job in jobs}:
-            raise HumbleError(f"The study has no run named {unknown.pop()!r}.")
-        jobs = [job for job in jobs if job.entry.name in (options.only or [job.entry.name])]
+        if options.only:
+            jobs = _select(jobs, options.only)
         writable(output / "report.html")
-        # All fits come first, since any test may need any run's checkpoint.
-        for job in jobs:
-            if job.fit is not None:
-                _step(console, f"Fit {job.entry.name}", job.checkpoint.exists(), _fit, job)
-        for job in jobs:
-            _step(console, f"Test {job.entry.name}", bool(_result_files(job)), _test, job, output)
-    runs = [Results.load(file) for job in jobs for file in _result_files(job)]
-    report = output / f"report-{digest([study.title, [job.test_folder.name for job in jobs]])[:8]}.html"
-    write_report(runs, report, study.title)
-    print_results(runs, console)
-    for results in runs:
-        for warning in results.warnings:
-            console.print(f"{results.name}: {warning}")
-    console.print(f"Report: {report}\nDashboard: {_tensorboard()} --logdir {output}", soft_wrap=True)
+        _run_jobs(jobs, output, console)
+    _report(jobs, study.title, output, console)
 
 
 def plan(entries: Sequence[Entry], output: Path) -> list[Job]:
-    """Parses every run before any starts, so that a bad setting in the last costs no training."""
+    """Parses every run before any starts, so that a bad setting in the last costs no training.
+
+    Args:
+        entries: The study's runs.
+        output: The study's folder, as an absolute path.
+
+    Returns:
+        A job for each run, in order.
+    """
     fits: dict[str, Run] = {}
     checkpoints: dict[str, Path] = {}
+    for entry in entries:
+        if entry.fit_of is not None:
+            continue
+        with _naming(entry):
+            fit = Run("fit", with_checkpoints(entry.arguments["fit"], checkpoints))
+            fit.check()
+            settings = fit.plain_settings()
+            settings["monitor"] = {key: settings["monitor"][key] for key in FIT_SETTINGS}
+            key = folder_key(settings, output)
+        fits[entry.name] = fit
+        checkpoints[entry.name] = output / entry.folder / f"fit-{key}" / FINAL_CHECKPOINT
+
     jobs = []
     for entry in entries:
+        fitted = entry.fit_of or entry.name
+        checkpoint = checkpoints[fitted]
         with _naming(entry):
-            if entry.fit_of is None:
-                fits[entry.name] = Run("fit", with_checkpoints(entry.arguments["fit"], checkpoints))
-                fits[entry.name].check()
-                settings = fits[entry.name].plain_settings()
-                settings["monitor"] = {key: settings["monitor"][key] for key in ("adapter", "output")}
-                checkpoints[entry.name] = output / entry.folder / f"fit-{_key(settings, output)}" / FINAL
-    for entry in entries:
-        with _naming(entry):
-            fitted = entry.fit_of or entry.name
-            arguments = [
-                *with_checkpoints(entry.arguments["test"], checkpoints),
-                *configs.as_config({"monitor": {"name": entry.name}}),
-            ]
-            inherited = configs.for_testing(configs.portable(fits[fitted].plain_settings()))
-            test = Run("test", [*configs.as_config(inherited), *arguments])
+            arguments = with_checkpoints(entry.arguments["test"], checkpoints)
+            arguments += as_config({"monitor": {"name": entry.name}})
+            # The checkpoint may not exist yet, so this stands in for the config that it will hold.
+            inherited = for_testing(portable(fits[fitted].plain_settings()))
+            test = Run("test", [*as_config(inherited), *arguments])
             test.check()
-            folder = (
-                output / entry.folder / f"test-{_key([checkpoints[fitted].parent.name, test.plain_settings()], output)}"
-            )
-            jobs.append(Job(entry, fits.get(entry.name), checkpoints[fitted], arguments, folder))
+            key = folder_key([checkpoint.parent.name, test.plain_settings()], output)
+        jobs.append(Job(entry, fits.get(entry.name), checkpoint, arguments, output / entry.folder / f"test-{key}"))
     return jobs
 
 
-def _fit(job: Job) -> None:
-    assert job.fit is not None
-    run, folder = job.fit, job.checkpoint.parent
-    if saved := sorted(folder.rglob("*.ckpt"), key=lambda path: path.stat().st_mtime_ns):
-        run.settings.ckpt_path = str(saved[-1])
+def _select(jobs: list[Job], names: Sequence[str]) -> list[Job]:
+    known = {job.entry.name for job in jobs}
+    for name in names:
+        if name not in known:
+            raise HumbleError(f"The study has no run named {name!r}.")
+    return [job for job in jobs if job.entry.name in names]
+
+
+def _run_jobs(jobs: list[Job], output: Path, console: Console) -> None:
+    # All fits come first, since any test may need any run's checkpoint.
+    for job in jobs:
+        if job.fit is None:
+            continue
+        if job.checkpoint.exists():
+            console.print(f"Fit {job.entry.name}: done before", style="dim")
+            continue
+        with _timed(f"Fit {job.entry.name}", console), _naming(job.entry):
+            _fit(job.fit, job.checkpoint)
+        job.fit = None
+    for job in jobs:
+        if job.result_files():
+            console.print(f"Test {job.entry.name}: done before", style="dim")
+            continue
+        with _timed(f"Test {job.entry.name}", console), _naming(job.entry):
+            _test(job, output)
+
+
+def _fit(run: Run, checkpoint: Path) -> None:
+    folder = checkpoint.parent
+    if interrupted := sorted(folder.rglob("*.ckpt"), key=lambda path: path.stat().st_mtime_ns):
+        run.settings.ckpt_path = str(interrupted[-1])
     _log_to(run, folder)
     run.execute()
+
     saver: Any = run.trainer.checkpoint_callback
-    if getattr(saver, "monitor", None) and saver.best_model_path:
-        with atomic(job.checkpoint) as scratch:
+    keeps_best = getattr(saver, "monitor", None) and saver.best_model_path
+    if keeps_best:
+        with atomic(checkpoint) as scratch:
             shutil.copyfile(saver.best_model_path, scratch)
     else:
-        run.trainer.save_checkpoint(job.checkpoint, weights_only=False)
+        run.trainer.save_checkpoint(checkpoint, weights_only=False)
         shutil.rmtree(folder / "checkpoints", ignore_errors=True)  # the same weights again
-    job.fit = None
 
 
 def _test(job: Job, output: Path) -> None:
@@ -134,76 +175,50 @@ def _test(job: Job, output: Path) -> None:
     for attack in run.monitor.attacks:
         if isinstance(attack, TransferPGD):
             attack.cache = attack.cache or output / "attacks"
+
     # The results count as done only once all their files and figures are.
-    run.monitor.output_dir = job.test_folder / "unfinished"
-    shutil.rmtree(run.monitor.output_dir, ignore_errors=True)
+    unfinished = job.test_folder / "unfinished"
+    shutil.rmtree(unfinished, ignore_errors=True)
+    run.monitor.output_dir = unfinished
     run.launch()
-    run.monitor.output_dir.rename(job.test_folder / "uncertainty")
-
-
-def _result_files(job: Job) -> list[Path]:
-    return sorted((job.test_folder / "uncertainty").rglob(SUMMARY))
+    unfinished.rename(job.test_folder / "uncertainty")
 
 
 def _log_to(run: Run, folder: Path) -> None:
     trainer = run.settings.trainer
-    if trainer.devices not in (1, "1") and not (isinstance(trainer.devices, list) and len(trainer.devices) == 1):
+    lists_one_device = isinstance(trainer.devices, list) and len(trainer.devices) == 1
+    if trainer.devices not in (1, "1") and not lists_one_device:
         raise HumbleError("A study runs in one process. To use several GPUs, give DeepEnsemble its devices.")
-    trainer.default_root_dir, trainer.enable_model_summary = str(folder), False
-    run.logger = TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
+    trainer.default_root_dir = str(folder)
+    trainer.enable_model_summary = False
+    run.log_folder = folder
 
 
-def _step(console: Console, title: str, done: bool, action: Any, job: Job, *arguments: Any) -> None:
-    if done:
-        return console.print(f"{title}: done before", style="dim")
+def _report(jobs: list[Job], title: str, output: Path, console: Console) -> None:
+    runs = [Results.load(file) for job in jobs for file in job.result_files()]
+    key = digest([title, [job.test_folder.name for job in jobs]])[:8]
+    report = output / f"report-{key}.html"
+    write_report(runs, report, title)
+    print_results(runs, console)
+    print_warnings(runs, console)
+    console.print(f"Report: {report}", soft_wrap=True)
+    console.print(f"Dashboard: {_tensorboard_command()} --logdir {output}", soft_wrap=True)
+
+
+def _tensorboard_command() -> str:
+    """The full path where the environment is not activated, as under ``make demo``."""
+    beside_python = Path(sys.executable).with_name("tensorboard")
+    if beside_python.exists() and not shutil.which("tensorboard"):
+        return str(beside_python)
+    return "tensorboard"
+
+
+@contextmanager
+def _timed(title: str, console: Console) -> Iterator[None]:
     console.print(title, style="bold")
     start = time.perf_counter()
-    with _naming(job.entry):
-        action(job, *arguments)
+    yield
     console.print(f"{title}: {time.perf_counter() - start:.0f} s", style="dim")
-
-
-def _key(settings: Any, output: Path) -> str:
-    """Of the settings, the files that they name, and the code of the user's own classes."""
-    own = [
-        configs.resolve(name)
-        for name in configs.class_paths(settings)
-        if not name.startswith(("humble_", "lightning.", "torch."))
-    ]
-    code = [Path(file).read_bytes().hex() for kind in own if (file := inspect.getsourcefile(kind))]
-    return digest([__version__, settings, list(_file_states(settings, output)), code])[:8]
-
-
-def _file_states(settings: Any, output: Path, key: str = "") -> Iterator[Any]:
-    if isinstance(settings, dict | list):
-        for name, value in settings.items() if isinstance(settings, dict) else ((key, value) for value in settings):
-            yield from _file_states(value, output, name)
-    elif (
-        isinstance(settings, str)
-        and key != "download_to"
-        and (key in configs.PATH_KEYS or key.endswith(("path", "file", "dir", "checkpoints")))
-    ):
-        path = Path(settings).expanduser().resolve()
-        # A file counts by its content, so that copying it again costs no training. A folder may be too large to read.
-        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            if file.is_file() and not file.is_relative_to(output) and not file.name.startswith("."):
-                state = file.stat().st_size, file.stat().st_mtime_ns
-                yield _content(file, state) if file == path else (str(file), *state)
-
-
-@functools.cache
-def _content(file: Path, state: tuple[int, int]) -> str:
-    """``state`` only keeps the cache from going stale."""
-    content = hashlib.sha256()
-    with file.open("rb") as stream:
-        while block := stream.read(2**20):
-            content.update(block)
-    return content.hexdigest()
-
-
-def _tensorboard() -> str:
-    beside = Path(sys.executable).with_name("tensorboard")
-    return "tensorboard" if shutil.which("tensorboard") or not beside.exists() else str(beside)
 
 
 @contextmanager
@@ -215,18 +230,10 @@ def _naming(entry: Entry) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Lightning repeats its banner for every fit and test, and the checks are listed at the end."""
-    loggers = {
-        "lightning.pytorch": logging.WARNING,
-        "lightning.fabric": logging.WARNING,
-        "humble_lightning": logging.ERROR,
-    }
-    before = {name: logging.getLogger(name).level for name in loggers}
-    try:
-        for name, level in loggers.items():
-            logging.getLogger(name).setLevel(level)
+def _quiet_logs() -> Iterator[None]:
+    with ExitStack() as undo:
+        for name, level in LOG_LEVELS.items():
+            logger = logging.getLogger(name)
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(level)
         yield
-    finally:
-        for name, level in before.items():
-            logging.getLogger(name).setLevel(level)

@@ -8,22 +8,10 @@ from humble_lightning import load_predictor
 from humble_lightning.cli import main
 from humble_lightning.cli.configs import SHIPPED
 from humble_lightning.cli.runs import Run
+from tests.cli.commands import humble, newest, summary
 from tests.helpers import photo_folders, read_csv
 
-QUICK = "--trainer.enable_progress_bar false --trainer.accelerator cpu --monitor.report false"
 SMALL = "--model.widths [8] --model.hidden 16 --model.lr 0.02"
-
-
-def humble(line):
-    main(f"{line} {QUICK}".split())
-
-
-def newest(pattern):
-    return max(Path().rglob(pattern), key=lambda path: path.stat().st_mtime_ns)
-
-
-def summary():
-    return json.loads(newest("results.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -68,6 +56,27 @@ def test_a_users_own_classes(capsys):
     assert len(read_csv("predictions.csv")) == 101
     with pytest.raises(SystemExit, match="Name it with --model"):
         humble(f"predict --predictor {newest('predictor.pt')}")
+
+
+def test_the_optimizer_and_its_schedule_can_be_replaced():
+    options = "--optimizer SGD --optimizer.lr 0.5 --lr_scheduler ExponentialLR --lr_scheduler.gamma 0.1"
+    with pytest.warns(UserWarning, match="overrides BaselineCNN.configure_optimizers"):
+        humble(f"fit --config digits {SMALL} {options} --trainer.max_epochs 2")
+    (group,) = torch.load(newest("*.ckpt"))["optimizer_states"][0]["param_groups"]
+    assert group["lr"] == pytest.approx(0.005)
+
+
+def test_a_random_seed_is_recorded(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "17")
+    run = Run("fit", ["--config", "digits", "--seed_everything", "true"])
+    run.build()
+    assert run.plain_settings()["seed_everything"] == torch.initial_seed() == 17
+
+
+def test_a_shipped_module_keeps_the_settings_given_before_it():
+    run = Run("fit", ["--config", "digits", "--model.widths", "[5]", "--config", "variational"])
+    assert run.settings.model.class_path == "humble_lightning.VariationalCNN"
+    assert run.plain_settings()["model"]["init_args"]["widths"] == [5]
 
 
 def test_from_photos_to_decisions_and_onnx():

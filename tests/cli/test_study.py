@@ -109,6 +109,7 @@ def test_every_shipped_study_runs(config, capsys):
     Path("small.yaml").write_text("""
 data:
   class_path: NPZ
+  prior_init_args: keep
   init_args: {path: d.npz, validation: 10, calibration: 30, test: 10, calibration_from: train, batch_size: 64}
 model: {init_args: {widths: [4]}}
 monitor: {report: false, ood: d.npz}
