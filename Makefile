@@ -58,8 +58,9 @@ pinned-python:
 	$(BIN)/pip install --editable ".[dev]"
 	touch .venv/with-package $@
 
-# The peers get an environment of their own. torchattacks pins old releases of libraries that it does not need.
+# The peers get an environment of their own. torchattacks pins old releases of libraries that it does not need, and
+# torch-uncertainty declares Python 3.13 as its newest, though it is pure Python.
 .venv-bench/with-peers: .venv-bench/python-$(FOUND) pyproject.toml benchmarks/requirements.txt
 	.venv-bench/bin/pip install --editable . --requirement benchmarks/requirements.txt
-	.venv-bench/bin/pip install --no-deps "torchattacks>=3.5.1"
+	.venv-bench/bin/pip install --no-deps --ignore-requires-python "torchattacks>=3.5.1" "torch-uncertainty>=0.13"
 	touch $@
