@@ -2,7 +2,7 @@ PINNED := $(shell cat .python-version)
 BIN := .venv/bin
 
 # The pinned Python if there is one, else the default one. That is looked up from another folder, since in this one
-# pyenv refuses to start any Python but the pinned.
+# pyenv obeys .python-version and does not start its default.
 WHERE := -c 'import sys; print(sys.executable)'
 ifndef PYTHON
 PYTHON := $(shell python$(PINNED) $(WHERE) 2>/dev/null || (cd / && python3 $(WHERE)))

@@ -1,5 +1,6 @@
 # scikit-learn's handwritten digits. No download.
 data:
   class_path: humble_lightning.Digits
+  prior_init_args: keep
   init_args: {validation: 0.05, calibration: 0.15, test: 0.3}
 trainer: {max_epochs: 15}
