@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from humble_lightning import CIFAR10, NPZ, load_predictor
-from humble_lightning.core.digests import row_fingerprints
+from humble_lightning.core.batch import Batch
 from humble_lightning.evaluation.results import Results, write_json
 
 BATCH = 125
@@ -58,7 +58,7 @@ if __name__ == "__main__":
     ours, epsilon = results.rows["adaptive"], results.conditions["adaptive"]["settings"]["epsilon"]
     split = {"calibration": 2000, "calibration_from": "test", "eval_batch_size": len(ours["wrong"])}
     images, labels = next(iter((NPZ(options.data, **split) if options.data else CIFAR10(**split)).test_dataloader()))
-    assert torch.equal(row_fingerprints(images), ours["fingerprint"]), "These are not the rows that were tested."
+    assert torch.equal(Batch.of(images).fingerprints(), ours["fingerprint"]), "These are not the rows that were tested."
     predictor = load_predictor(results.folder / "predictor.pt")
     torch.manual_seed(0)
     parts = [

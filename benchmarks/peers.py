@@ -31,6 +31,7 @@ from humble_lightning.cli.runs import Run
 from humble_lightning.core.draws import NetworkDraws, unite
 from humble_lightning.core.network import Network
 from humble_lightning.core.predictor import Predictor
+from humble_lightning.tasks.classification import Classification
 
 ROWS, TRAINING_ROWS = 500, 9600
 LAYOUTS = {"as its users run it": plain, "given our network": tuned}
@@ -135,7 +136,9 @@ class Bench:
 
         members = [self.trained, *(BaselineCNN() for _ in range(4))]
         base = Network.of(members[0])
-        ours = Predictor(unite([NetworkDraws(base.with_state(member.state_dict())) for member in members]))
+        ours = Predictor(
+            unite([NetworkDraws(base.with_state(member.state_dict())) for member in members]), Classification()
+        )
         ours.draws.prepare(self.test[0][0])
         contestants = {"ours": self.probs(ours)}
         for name, make in LAYOUTS.items():

@@ -62,7 +62,7 @@ def resnet():
     network = Network.of(net)
     refresh = {
         "a plain pass": passes(net, batches),
-        "one draw's refresh": lambda: batch_norm_statistics(network, {}, norms, [batches[0][0]]),
+        "one draw's refresh": lambda: batch_norm_statistics(network, {}, norms, [(batches[0][0], 32)]),
     }
     show("BatchNorm refresh on the same", race(refresh, 2))
 

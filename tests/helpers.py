@@ -15,7 +15,8 @@ from humble_lightning import UncertaintyMonitor
 from humble_lightning.core.draws import NetworkDraws
 from humble_lightning.core.network import Network
 from humble_lightning.core.predictor import Predictor
-from humble_lightning.evaluation.calibrating import Gate, calibrate
+from humble_lightning.evaluation import calibrate
+from humble_lightning.tasks.classification import Classification
 
 
 def blobs(rows, seed=0, shape=(8,), classes=3, noise=0.25):
@@ -143,9 +144,11 @@ def trained(net=None, seed=0, **options):
     return net.eval()
 
 
-def gated(draws, gate=None, task=None, score=None, **options):
+def gated(draws, aims=None, task=None, score=None, **options):
     draws = NetworkDraws(Network.of(draws)) if not hasattr(draws, "count") else draws
-    return calibrate(Predictor(draws, task, score), loader(200, 2, batch_size=200, **options), gate or Gate())
+    task = task or Classification()
+    aims = {"conformal": task.conformal, "temperature": getattr(task, "temperature", None) is not None} | (aims or {})
+    return calibrate(Predictor(draws, task, score), loader(200, 2, batch_size=200, **options), **aims)
 
 
 def same_weights(first, second):

@@ -17,7 +17,7 @@ from humble_lightning.tasks import task_for
 from humble_lightning.trainer.names import check_same_classes, fitting_names
 from humble_lightning.trainer.packages import is_overridden
 from humble_lightning.trainer.sources import Sources
-from humble_lightning.trainer.witnessing import rehearsed
+from humble_lightning.trainer.witnessing import from_any_step
 from humble_lightning.witness.finding import Finding
 
 NO_GUARANTEE = (
@@ -54,7 +54,7 @@ def build_predictor(
     check_same_classes(record.classes, [sources.calibration], "calibration")
     first, transferred = peek(sources.transferred(sources.calibration), "calibration")
     if sources.calibrates_on_validation and is_overridden("on_validation_model_eval", architecture.module):
-        check_validation_modes(rehearsed(sources.trainer, first), sources)
+        check_validation_modes(from_any_step(sources.trainer, first), sources)
     task = task_for(subject.finding.adapter, aims)
     inputs = architecture.split(first).inputs
     outputs = inspect_network(architecture, task, inputs, network.weights)
@@ -77,9 +77,9 @@ def build_predictor(
     return predictor
 
 
-def check_validation_modes(finding: Finding | None, sources: Sources) -> None:
+def check_validation_modes(finding: Finding, sources: Sources) -> None:
     """Refuses validation rows as calibration rows if the project validates with layers in training mode."""
-    if finding is not None and finding.own_modes and sources.calibrates_on_validation:
+    if finding.own_modes and sources.calibrates_on_validation:
         raise HumbleError(
             "The module validates with some layers in training mode, where they compute something else, such as scaled "
             "targets. Its validation rows cannot calibrate what it does in a test. Pass rows in the form of the test "

@@ -225,7 +225,9 @@ def _evaluated_weights(checkpoint: dict[str, Any], network: Network, swapped: bo
             "too, or save checkpoints that hold them as the module's own."
         )
     evaluated = recorded["merged"] | (recorded["swapped"] if swapped else {})
-    return shared | checkpoint.get("state_dict", checkpoint) | {name: evaluated[name] for name in evaluated if name in own}
+    return (
+        shared | checkpoint.get("state_dict", checkpoint) | {name: evaluated[name] for name in evaluated if name in own}
+    )
 
 
 def _check_members(networks: list[Network]) -> None:

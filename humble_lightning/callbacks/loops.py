@@ -1,5 +1,6 @@
 """Follows one loader through a validation or test loop, step by step."""
 
+import functools
 import logging
 from array import array
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from humble_lightning.evaluation.scorecard import Scorecard
 from humble_lightning.tasks import task_for
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.ranks import Shard
-from humble_lightning.trainer.witnessing import declared
+from humble_lightning.trainer.witnessing import declared, declared_test_step, from_test_step
 from humble_lightning.witness.finding import Finding, witness
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class FitValidation:
         self.finding: Finding | None = None
         self._architecture: Architecture | None = None
         self._unexplained = False
+        self._test_finding: Finding | None = None
 
     def start(self, loader: Any, fingerprint: bool) -> None:
         """Begins one validation. ``fingerprint`` asks for the fingerprints of its rows."""
@@ -79,27 +81,43 @@ class FitValidation:
         return torch.cat(self._shard.gather(self.trainer, own))
 
     def _watch(self, batch: Any, step: Callable[[], Any], copy: Any) -> Any:
+        trainer = self.trainer
         self._watched = True
         results: list[Any] = []
+        finding: Finding | None
         try:
-            _, finding = witness(self.trainer.lightning_module, declared(self.trainer), batch, lambda: results.append(step()))
+            test_step = functools.partial(from_test_step, trainer)
+            _, finding = witness(
+                trainer.lightning_module, declared(trainer), batch, lambda: results.append(step()), test_step
+            )
         except HumbleError as error:
-            if self.finding is None or not results:
+            if not results:
                 raise
-            # Stopping now would lose the training so far. A test of these weights will stop.
-            if not self._unexplained:
-                log.warning("val_clean is not logged for as long as this holds: %s", error)
-            self._unexplained = True
-            return results[0]
-        self._unexplained = False
-        if self.finding is None or finding.adapter != self.finding.adapter:
-            self._inspect(finding, copy)
-        self.finding = finding
+            finding = self._despite(error, copy)
+        self._unexplained = finding is None
+        if finding is not None:
+            if self.finding is None or finding.adapter != self.finding.adapter:
+                self._inspect(finding, copy)
+            self.finding = finding
         return results[0]
+
+    def _despite(self, error: HumbleError, batch: Any) -> Finding | None:
+        """What to measure though the validation step is not explained."""
+        self._test_finding = self._test_finding or declared_test_step(self.trainer, batch)
+        if self._test_finding is not None:
+            return self._test_finding
+        if self.finding is None:
+            raise error
+        # Stopping now would lose the training so far. A test of these weights will stop.
+        if not self._unexplained:
+            log.warning("val_clean is not logged for as long as this holds: %s", error)
+        return None
 
     def _inspect(self, finding: Finding, batch: Any) -> None:
         self._task: Task = task_for(finding.adapter)
-        architecture = self._architecture = Architecture(self.trainer.lightning_module, finding.adapter, self._task.paired)
+        architecture = self._architecture = Architecture(
+            self.trainer.lightning_module, finding.adapter, self._task.paired
+        )
         inputs = architecture.split(batch).inputs
         with own_randomness(self.trainer.strategy.root_device):
             inspect_network(architecture, self._task, inputs, {})
@@ -168,7 +186,9 @@ class Evaluation:
         batch = architecture.batch(*self.finding.adapter.split(self._batch, architecture.module))
         positions = self._shard.take(batch)
         if len(positions):
-            self.evaluator.update(batch if len(positions) == len(batch) else batch.take(slice(len(positions))), positions)
+            self.evaluator.update(
+                batch if len(positions) == len(batch) else batch.take(slice(len(positions))), positions
+            )
 
     def results(self, unfamiliar: Rows | None, **about: Any) -> Results:
         """Over all ranks."""

@@ -43,7 +43,7 @@ from humble_lightning.trainer import internals
 from humble_lightning.trainer.loaders import each_loader
 from humble_lightning.trainer.names import check_same_classes
 from humble_lightning.trainer.sources import Sources
-from humble_lightning.trainer.witnessing import announce, declared, known_finding, rehearsed, wrap_step
+from humble_lightning.trainer.witnessing import announce, declared, from_any_step, known_finding, rehearsed, wrap_step
 from humble_lightning.witness.finding import Finding, witness
 
 log = logging.getLogger(__name__)
@@ -144,7 +144,7 @@ class UncertaintyMonitor(Predicting):
             with own_randomness(module.device):
                 sources = self._sources(trainer)
                 first, _ = peek(sources.transferred(sources.calibration), "calibration")
-            finding = known_finding(trainer) or rehearsed(trainer, first) or Finding(declared(trainer))
+            finding = known_finding(trainer) or from_any_step(trainer, first)
             self._build(trainer, self._subject_of(trainer, finding))
         return self.predictor
 
@@ -262,7 +262,7 @@ class UncertaintyMonitor(Predicting):
             adapter = dataclasses.replace(found, inputs=adapter.inputs, target=adapter.target)
 
         def earlier(copy: Any) -> Finding | None:
-            return known_finding(trainer) or (rehearsed(trainer, copy) if trainer.testing else None)
+            return known_finding(trainer) or rehearsed(trainer, "validation" if trainer.testing else "test", copy)
 
         result, finding = witness(trainer.lightning_module, adapter, batch, step, earlier, allow_own_modes=False)
         if self._subject is None:
@@ -325,7 +325,9 @@ class UncertaintyMonitor(Predicting):
         self._unfamiliar: Rows | None = None
         if self.ood is not None:
             with own_randomness(trainer.strategy.root_device):
-                self._unfamiliar = unfamiliar_rows(self.predictor, unfamiliar_batches(trainer, self.predictor, self.ood))
+                self._unfamiliar = unfamiliar_rows(
+                    self.predictor, unfamiliar_batches(trainer, self.predictor, self.ood)
+                )
         for evaluation in self._evaluations:
             evaluation.evaluator = Evaluator(self.predictor, self.attacks, self.shifts)
 
@@ -352,7 +354,9 @@ class UncertaintyMonitor(Predicting):
         rows = results.fingerprints
         calibration = self.predictor.calibration_rows
         if stage == "test":
-            return check_test_rows(rows, calibration, self.trust_split) + self._record.check(rows, "test", self.trust_split)
+            return check_test_rows(rows, calibration, self.trust_split) + self._record.check(
+                rows, "test", self.trust_split
+            )
         if shared_rows(rows, calibration):
             return ["The gate was fitted on these validation rows, so its figures here are no test."]
         return []

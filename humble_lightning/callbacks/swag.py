@@ -128,7 +128,9 @@ class SWAG(Method):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._hold(trainer)
         if self._phase is not None and trainer.global_step + len(trainer.optimizers) >= self._phase["next"]:
-            self._trained |= {plain_name(name) for name, weight in pl_module.named_parameters() if weight.grad is not None}
+            self._trained |= {
+                plain_name(name) for name, weight in pl_module.named_parameters() if weight.grad is not None
+            }
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -7,10 +7,10 @@ from jsonargparse import ArgumentParser
 from torch import nn
 
 from humble_lightning.cli.configs import with_public_names
-from humble_lightning.cli.signatures import lenient_annotations
 from humble_lightning.deployment.export import export_onnx
 from humble_lightning.deployment.predictor_file import load_predictor
 from humble_lightning.files import writable
+from humble_lightning.trainer.annotations import lenient_annotations
 
 
 @lenient_annotations()

@@ -19,12 +19,12 @@ from humble_lightning.cli import configs
 from humble_lightning.cli.checkpoints import KeepConfig, portable
 from humble_lightning.cli.configs import Config
 from humble_lightning.cli.parsing import parse
-from humble_lightning.cli.signatures import lenient_annotations
 from humble_lightning.core.digests import digest
 from humble_lightning.data.unlabelled import unlabelled
 from humble_lightning.errors import HumbleError
 from humble_lightning.models.learner import Learner
 from humble_lightning.report.tables import print_results
+from humble_lightning.trainer.annotations import lenient_annotations
 
 #: The monitor's settings that choose what is tested and shown, and leave the Predictor as it is.
 TEST_ONLY_SETTINGS = ("name", "attacks", "shifts", "ood", "report")

@@ -16,8 +16,7 @@ OUTPUT_KEYS = ("logits", "probs", "mean", "out", "output", "pred", "preds")
 
 def has_forward(module: nn.Module) -> bool:
     """Whether the module's class defines ``forward``, which torch and Lightning leave to it."""
-    forward = getattr(type(module), "forward", None)
-    return not getattr(forward, "__module__", "").endswith((".core.module", "nn.modules.module"))
+    return not type(module).forward.__module__.endswith((".core.module", "nn.modules.module"))
 
 
 def usual_callee(module: nn.Module) -> nn.Module:

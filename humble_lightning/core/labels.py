@@ -28,7 +28,9 @@ def class_indices(target: Any, scores: Tensor) -> Tensor:
             raise HumbleError("The targets are soft or multi-label. Each row needs exactly one class.")
         return target.long().argmax(1)
     if target.shape[1:].numel() != 1:
-        raise HumbleError(f"The target has shape {tuple(target.shape)}, and one label for each row is needed. {_ELSEWHERE}")
+        raise HumbleError(
+            f"The target has shape {tuple(target.shape)}, and one label for each row is needed. {_ELSEWHERE}"
+        )
     target = target.reshape(len(target))
     if target.is_floating_point() and (target != target.round()).any():
         raise HumbleError('The targets are not whole numbers. For regression, declare output="mean" or a sibling.')

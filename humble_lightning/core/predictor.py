@@ -130,7 +130,9 @@ class Predictor(nn.Module, Savable):
     def placed(self, inputs: Inputs) -> Inputs:
         """The inputs on the predictor's device, with floating-point ones in its type."""
         reference = self.draws.network.reference
-        return map_tensors(lambda tensor: tensor.to(reference if tensor.is_floating_point() else reference.device), inputs)
+        return map_tensors(
+            lambda tensor: tensor.to(reference if tensor.is_floating_point() else reference.device), inputs
+        )
 
     def observe(self, inputs: Inputs) -> Mixture:
         """All that ``decide`` needs: the mixture, and a score that has to run the network."""

@@ -41,5 +41,7 @@ def constructor_arguments(part: Savable) -> dict[str, Any]:
     owner = next(cls for cls in type(part).__mro__ if "kind" in vars(cls))
     signature = signature_of(owner)
     attributes = {name: getattr(part, name) for name in signature.names if hasattr(part, name)}
-    declared = {name: value for name, value in part.arguments().items() if signature.open_ended or name in signature.names}
+    declared = {
+        name: value for name, value in part.arguments().items() if signature.open_ended or name in signature.names
+    }
     return attributes | declared

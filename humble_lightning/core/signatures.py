@@ -25,8 +25,7 @@ def signature_of(callee: Any) -> Signature:
     if isinstance(callee, type):
         return _read(callee.__init__, skip=1)  # type: ignore[misc]
     if isinstance(callee, nn.Module):
-        # A scripted module's class has no forward to read.
-        return _read(getattr(type(callee), "forward", nn.Module.forward), skip=1)
+        return _read(type(callee).forward, skip=1)
     if inspect.ismethod(callee):
         return _read(callee.__func__, skip=1)
     return _read.__wrapped__(callee, skip=0)

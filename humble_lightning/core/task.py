@@ -65,7 +65,11 @@ class Task(nn.Module, Savable):
     wrong_means: ClassVar[str] = ""
 
     def __init__(
-        self, output: str, conformal: Conformal | dict[str, Any] | None, names: list[str] | None, ignore_index: int | None
+        self,
+        output: str,
+        conformal: Conformal | dict[str, Any] | None,
+        names: list[str] | None,
+        ignore_index: int | None,
     ) -> None:
         super().__init__()
         self.output = output

@@ -55,7 +55,9 @@ def export_onnx(predictor: Predictor, path: str | Path, example: Inputs | None =
     except ImportError as error:
         raise HumbleError(f"Export needs {error.name}. Install this package with its [onnx] extra.") from error
     if not predictor.inputs.cuttable:
-        raise HumbleError("ONNX export needs inputs with one row for each example along their first axis. Graphs lack that.")
+        raise HumbleError(
+            "ONNX export needs inputs with one row for each example along their first axis. Graphs lack that."
+        )
     if sum({id(weight): weight.nbytes for weight in predictor.draws.all_weights()}.values()) > SIZE_LIMIT:
         raise HumbleError("The draws' weights exceed ONNX's limit of 2 GB for one file. Use fewer samples.")
     example = predictor.inputs.example(7) if example is None else example

@@ -134,7 +134,10 @@ def _renewed(
     old: Predictor, aims: Aims, score: str | Score | None, names: Sequence[str] | None, declared: Adapter
 ) -> Predictor:
     """An uncalibrated Predictor with the draws of ``old``."""
-    for setting, given, own in (("task", declared.task, old.task.kind), ("output", declared.output_kind, old.task.output)):
+    for setting, given, own in (
+        ("task", declared.task, old.task.kind),
+        ("output", declared.output_kind, old.task.output),
+    ):
         if given not in (None, own):
             raise HumbleError(f"This predictor's {setting} is {own!r}. To change it, calibrate the module itself.")
     ignore_index = old.task.ignore_index if declared.ignore_index is None else declared.ignore_index

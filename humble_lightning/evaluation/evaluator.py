@@ -150,7 +150,9 @@ class Evaluator:
         results = Results(summary, rows, tally.gallery.captioned(task, clean))
         summary["checks"] = run_checks(results, task.beats_chance(clean), tally.masked)
         if tally.refusal:
-            results.warn("inputs", [f"Some rows are unlike the calibration rows, and would be refused. {tally.refusal}"])
+            results.warn(
+                "inputs", [f"Some rows are unlike the calibration rows, and would be refused. {tally.refusal}"]
+            )
         return results
 
     def _keep(self, condition: str, rows: Rows) -> None:

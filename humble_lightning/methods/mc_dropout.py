@@ -121,7 +121,10 @@ def dropout_row_axes(architecture: Architecture, inputs: Inputs) -> list[list[in
     larger, _ = _dropout_shapes(architecture, take_rows(inputs, [0, 0, 0]))
     if len(shapes) != len(larger):
         raise HumbleError(f"{name} calls dropout once for each row, so MC dropout cannot share masks between rows.")
-    return [[axis for axis, size in enumerate(two) if size != three[axis]] for two, three in zip(shapes, larger, strict=True)]
+    return [
+        [axis for axis, size in enumerate(two) if size != three[axis]]
+        for two, three in zip(shapes, larger, strict=True)
+    ]
 
 
 def _dropout_shapes(architecture: Architecture, inputs: Inputs) -> tuple[list[torch.Size], int]:

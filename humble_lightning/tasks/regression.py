@@ -77,7 +77,9 @@ class Regression(Task):
     @classmethod
     def aiming_at(cls, aims: Aims, output: str, names: list[str] | None, ignore_index: int | None) -> Self:
         if aims.temperature:
-            raise HumbleError("Temperature scaling is for classification. Regression intervals are calibrated conformally.")
+            raise HumbleError(
+                "Temperature scaling is for classification. Regression intervals are calibrated conformally."
+            )
         return cls(output, aims.conformal, names, ignore_index=ignore_index)
 
     @property

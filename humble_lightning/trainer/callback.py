@@ -12,7 +12,7 @@ from humble_lightning.errors import HumbleError
 from humble_lightning.files import atomic, check_version
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.loaders import generators_of
-from humble_lightning.trainer.packages import Callback, either
+from humble_lightning.trainer.packages import Callback, either, log_as, package_of
 from humble_lightning.trainer.ranks import gather
 
 #: Version 2 only adds keys, so each callback's ``load_state`` reads version 1 too.
@@ -68,6 +68,7 @@ class HumbleCallback(Callback):
                 'splits. Use one device or strategy="ddp".'
             )
         self._random_states = []
+        log_as(package_of(trainer).__name__)
         if self is internals.callbacks(trainer, HumbleCallback)[0]:
             internals.call_checkpoint_hooks_always(trainer, HumbleCallback)
             if type(trainer.strategy.checkpoint_io) in either("plugins.io.TorchCheckpointIO"):

@@ -31,7 +31,9 @@ def check_same_classes(training: list[str] | None, loaders: Any, split: str) -> 
                 )
 
 
-def fitting_names(owner: Any, loader: Any, training: list[str] | None, count: int) -> tuple[list[str] | None, list[str]]:
+def fitting_names(
+    owner: Any, loader: Any, training: list[str] | None, count: int
+) -> tuple[list[str] | None, list[str]]:
     """The first list of ``count`` names that the datamodule or the data has, and notes on any that do not fit."""
     holders = (owner, base_dataset(loader)[0])
     attributes = [getattr(each, name, None) for each in holders for name in ("target_names", "class_names", "classes")]
@@ -45,5 +47,7 @@ def fitting_names(owner: Any, loader: Any, training: list[str] | None, count: in
             f"The calibration data has the {len(numbered)} classes {numbered}, and the model has {count}, so its labels "
             "may mean other classes than the model's. Give it every class; or if the labels are right, pass names=."
         )
-    notes = [f"The data has {len(names)} names and the model {count} outputs, so answers are numbers." for names in lists]
+    notes = [
+        f"The data has {len(names)} names and the model {count} outputs, so answers are numbers." for names in lists
+    ]
     return None, notes[:1]

@@ -1,12 +1,24 @@
 """Lightning ships the same code twice, as ``lightning.pytorch`` and ``pytorch_lightning``. A project uses either."""
 
 import importlib
+import logging
 import operator
+import sys
 from typing import Any
 
 import lightning.pytorch
-import pytorch_lightning
+from lightning_utilities.core import rank_zero
 
+
+def log_as(package: str) -> None:
+    """Both packages print through one logger, which each claims when it is imported. Users quieten it by its name."""
+    rank_zero.log = logging.getLogger(f"{package}.utilities.rank_zero")
+
+
+_USERS_PACKAGE = "pytorch_lightning" if "pytorch_lightning" in sys.modules else "lightning.pytorch"
+import pytorch_lightning  # noqa: E402
+
+log_as(_USERS_PACKAGE)
 PACKAGES = (lightning.pytorch, pytorch_lightning)
 
 

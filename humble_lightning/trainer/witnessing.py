@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
@@ -30,6 +30,9 @@ _FINDINGS: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Trainer], Finding]] 
 
 class Declarations(HumbleCallback):
     """Holds what the user has said of the module, for all callbacks to read."""
+
+    #: A loader of labelled rows that the user gave.
+    calibration: Any = None
 
     def __init__(self, adapter: Adapter) -> None:
         super().__init__()
@@ -59,28 +62,57 @@ def announce(trainer: Trainer, finding: Finding) -> None:
         rank_zero_info(f"{summary['description']} {verdict}")
 
 
-def rehearsed(trainer: Trainer, batch: Any) -> Finding | None:
-    """What the validation step shows on a batch that is ready for it; without one, the test step."""
-    module = trainer.lightning_module
-    stage = "validation" if has_step(module, "validation") or trainer.state.fn != "predict" else "test"
+def rehearsed(trainer: Trainer, stage: str, batch: Any, **options: Any) -> Finding | None:
+    """What the ``validation`` or ``test`` step shows on a batch that is ready for it, outside its loop."""
     with trainer.precision_plugin.forward_context():
-        return rehearse(module, stage, declared(trainer), batch)
+        return rehearse(trainer.lightning_module, stage, declared(trainer), batch, **options)
+
+
+def from_test_step(trainer: Trainer, batch: Any) -> Finding | None:
+    """For a project whose validation step scores nothing. Without a monitor no figure depends on it."""
+    if (finding := known_finding(trainer)) is not None or not internals.callbacks(trainer, Declarations):
+        return finding
+    return rehearsed(trainer, "test", batch, allow_own_modes=False)
+
+
+def from_any_step(trainer: Trainer, batch: Any) -> Finding:
+    """What the validation step shows on a labelled batch, else the test step, else what is declared."""
+    test_step = functools.partial(from_test_step, trainer)
+    try:
+        finding = rehearsed(trainer, "validation", batch, earlier=test_step)
+    except HumbleError:
+        if (finding := declared_test_step(trainer, batch)) is None:
+            raise
+    return finding or test_step(batch) or Finding(declared(trainer))
+
+
+def declared_test_step(trainer: Trainer, batch: Any) -> Finding | None:
+    """An adapter may spell out what the test step does, such as undoing a scale, which validation does not."""
+    adapter = declared(trainer)
+    if not any(map(callable, (adapter.forward, adapter.output, adapter.target))):
+        return None
+    with suppress(HumbleError):
+        finding = rehearsed(trainer, "test", batch, allow_own_modes=False)
+        return dataclasses.replace(finding, last_layer=None) if finding and finding.checked else None
+    return None
 
 
 def finding_in_fit(trainer: Trainer) -> Finding:
-    """The latest finding. Before any validation, the step is rehearsed, so that no training is spent on a stop."""
+    """The latest finding. Before any validation a step is rehearsed, so that no training is spent before a stop."""
     if (finding := known_finding(trainer)) is not None:
         return finding
-    if trainer.limit_val_batches and has_step(trainer.lightning_module, "validation"):
-        with own_randomness(trainer.strategy.root_device):
-            loaders = each_loader(internals.fit_loaders(trainer, "val"))
-            if loaders and (batch := first_batch(loaders[0])) is not None:
-                try:
-                    finding = rehearsed(trainer, internals.to_module(trainer, batch))
-                except HumbleError:
-                    if internals.callbacks(trainer, Declarations):  # without a monitor, no figure depends on it
-                        raise
-    finding = finding or Finding(declared(trainer))
+    monitors = internals.callbacks(trainer, Declarations)
+    finding = Finding(declared(trainer))
+    with own_randomness(trainer.strategy.root_device):
+        validates = trainer.limit_val_batches and has_step(trainer.lightning_module, "validation")
+        loaders = each_loader(internals.fit_loaders(trainer, "val")) if validates else []
+        loaders += [monitor.calibration for monitor in monitors if monitor.calibration is not None]
+        if loaders and (batch := first_batch(loaders[0])) is not None:
+            try:
+                finding = from_any_step(trainer, internals.to_module(trainer, batch))
+            except HumbleError:
+                if monitors:  # without one, no figure depends on it
+                    raise
     announce(trainer, finding)
     return finding
 

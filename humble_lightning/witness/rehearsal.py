@@ -27,10 +27,11 @@ def has_step(module: nn.Module, stage: str) -> bool:
     return step is not None and not step.__module__.endswith(".core.module")
 
 
-def rehearse(module: nn.Module, stage: str, declared: Adapter, batch: Any) -> Finding | None:
+def rehearse(module: nn.Module, stage: str, declared: Adapter, batch: Any, **options: Any) -> Finding | None:
     """What the module's ``validation`` or ``test`` step shows on ``batch``, or ``None`` if it cannot run here.
 
-    The step logs nothing, and what it changes on the module, its metrics among them, is put back.
+    The step logs nothing, and what it changes on the module, its metrics among them, is put back. ``options`` are
+    those of ``witness``.
     """
     if not (declared.check and has_step(module, stage)):
         return None
@@ -55,7 +56,7 @@ def rehearse(module: nn.Module, stage: str, declared: Adapter, batch: Any) -> Fi
             isolation.patch(undo, module, name, _nothing)
         _enter_modes(module, stage)
         try:
-            return witness(module, declared, batch, run)[1]
+            return witness(module, declared, batch, run, **options)[1]
         except _StepFailedError as error:
             log.debug("The %s step cannot run outside its loop: %r", stage, error.__cause__)
             return None

@@ -52,7 +52,9 @@ class Route:
         recipe = self.origin.recipe
         made_by = [recipe, recipe.inner] if isinstance(recipe, Returned) else [recipe]
         sample = self.last_sample
-        is_its_result = sample is not None and sample.recipe is not None and any(sample.recipe is each for each in made_by)
+        is_its_result = (
+            sample is not None and sample.recipe is not None and any(sample.recipe is each for each in made_by)
+        )
         return sample.layer if sample is not None and is_its_result else None
 
 
@@ -161,7 +163,9 @@ class Replay:
         if not keys:
             return
         if keys == [()] and isinstance(self.batch, dict):
-            yield common | {"inputs": {key: key for key in self.batch if (key,) != target and tensors_in(self.batch[key])}}
+            yield common | {
+                "inputs": {key: key for key in self.batch if (key,) != target and tensors_in(self.batch[key])}
+            }
         if list(fields) == list(names)[: len(fields)]:
             yield common | {"inputs": keys[0] if len(keys) == 1 else keys}
         if not by_position:

@@ -300,15 +300,15 @@ class Trace(TorchFunctionMode):
             if not isinstance(tensor, Tensor):
                 continue
             origin = self.origin(tensor)
-            if isinstance(layer, torch.jit.ScriptModule):  # its operations cannot be seen
-                origin = _joined([handed, *map(self.origin, layer.parameters())])
             if not call.depth and not isinstance(origin.recipe, Field | Attribute):
                 given = origin.given | handed.fields
                 origin = dataclasses.replace(origin, given=given, recipe=Returned(call, part, origin.recipe))
             self._origins[tensor] = origin
         self.calls.append((call, self.origin(result)))
         if not call.depth and self.origin(result).weights:
-            self.last_result = next((self.origin(tensor) for tensor in tensors_in(result) if tensor.ndim), self.last_result)
+            self.last_result = next(
+                (self.origin(tensor) for tensor in tensors_in(result) if tensor.ndim), self.last_result
+            )
         if next(layer.parameters(recurse=False), None) is not None or hasattr(layer, "parametrizations"):
             self.samples.append(Sample(layer, sampled_entries(tensors_in(result)[:1]), self.origin(result).recipe))
 

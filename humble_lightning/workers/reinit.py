@@ -71,6 +71,8 @@ def _frozen_set_aside(layer: nn.Module) -> ExitStack:
     undo = ExitStack()
     undo.enter_context(preserved(slots))
     for parameters in slots:
-        frozen = {name: weight for name, weight in parameters.items() if weight is not None and not weight.requires_grad}
+        frozen = {
+            name: weight for name, weight in parameters.items() if weight is not None and not weight.requires_grad
+        }
         parameters.update({name: nn.Parameter(torch.empty_like(weight), False) for name, weight in frozen.items()})
     return undo

@@ -56,7 +56,9 @@ class EvaluatedWeights(HumbleCallback):
     def save_state(self, trainer: Trainer, weights_only: bool) -> dict[str, Any]:
         architecture = Architecture(trainer.lightning_module)
         live = architecture.live_weights()
-        merged = {name: each.detach() for name, each in architecture.evaluation_weights().items() if each is not live[name]}
+        merged = {
+            name: each.detach() for name, each in architecture.evaluation_weights().items() if each is not live[name]
+        }
         return {"swapped": self.swapped, "merged": merged}
 
     def load_state(self, state: dict[str, Any] | None) -> None:
@@ -71,8 +73,12 @@ class EvaluatedWeights(HumbleCallback):
             if weights_changed(trained, pl_module):
                 now = weight_sample(pl_module)
                 weights = Architecture(pl_module).evaluation_weights()
-                frozen = {name for name in now if not weights[name].requires_grad and torch.equal(now[name], trained[name])}
-                self.swapped = {name: each.detach().to("cpu", copy=True) for name, each in weights.items() if name not in frozen}
+                frozen = {
+                    name for name in now if not weights[name].requires_grad and torch.equal(now[name], trained[name])
+                }
+                self.swapped = {
+                    name: each.detach().to("cpu", copy=True) for name, each in weights.items() if name not in frozen
+                }
             return step()
 
         wrap_step(once, pl_module, "validation", around)

@@ -1,5 +1,6 @@
 """The process that trains one member."""
 
+import importlib
 import io
 import logging
 import math
@@ -24,6 +25,7 @@ from torch.utils.data import DataLoader
 from humble_lightning.allocator import keep_freed_memory
 from humble_lightning.errors import HumbleError
 from humble_lightning.trainer import internals
+from humble_lightning.trainer.annotations import lenient_annotations
 from humble_lightning.trainer.callback import HumbleCallback
 from humble_lightning.trainer.loaders import each_loader, generators_of, sampler_of, unshard
 from humble_lightning.trainer.packages import either, package_of
@@ -54,7 +56,8 @@ def run(job: Job, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and decides
     station = Station(pipe)
     try:
-        _train(job, station)
+        with lenient_annotations():
+            _train(job, station)
     except BaseException as error:
         pipe.send(("error", (traceback.format_exc(), _is_out_of_memory(error))))
     threading.Event().wait()  # for the parent to end it, so that any other exit is a fault
@@ -92,7 +95,7 @@ class Station(HumbleCallback, *either("callbacks.Checkpoint")):  # type: ignore[
         try:
             while True:
                 self.inbox.put(self.pipe.recv())
-        except (EOFError, OSError):
+        except EOFError, OSError:
             os._exit(1)
 
     def save_state(self, trainer: Trainer, weights_only: bool) -> dict[str, Any]:
@@ -168,12 +171,13 @@ def _train(job: Job, station: Station) -> None:
     payload = Payload.load(job.payload)
     module = payload.module
     package = package_of(module)
+    environments = importlib.import_module(f"{package.__name__}.plugins.environments")
     station.frozen = FrozenWeights(module)
     _prepare_data(payload, job.seed)
     trainer = package.Trainer(
         accelerator=job.device.type,
         devices=1 if job.device.type == "cpu" else [job.device.index or 0],
-        plugins=[package.plugins.environments.LightningEnvironment()],
+        plugins=[environments.LightningEnvironment()],
         callbacks=[EvaluatedWeights(), *payload.callbacks, station],
         logger=_Forwarder(station.logs),
         enable_checkpointing=True,  # by the station alone

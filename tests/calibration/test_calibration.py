@@ -12,10 +12,11 @@ from humble_lightning import Conformal, HumbleError
 from humble_lightning.calibration.conformal import conformal_quantile
 from humble_lightning.calibration.gate import deferral_threshold
 from humble_lightning.calibration.temperature import fit_temperature
+from humble_lightning.core.aims import Aims
 from humble_lightning.core.draws import NetworkDraws
 from humble_lightning.core.network import Network
 from humble_lightning.core.predictor import Predictor
-from humble_lightning.evaluation.calibrating import Gate, calibrate, fit_mixture
+from humble_lightning.evaluation.calibrating import calibrate, fit_mixture
 from humble_lightning.tasks.classification import Classification
 from humble_lightning.tasks.regression import Regression
 
@@ -27,8 +28,8 @@ def sample(rows, factor=1.0, spread=3.0):
 
 
 def fitted(outputs, target, task=None, gate=None):
-    predictor = Predictor(NetworkDraws(Network.of(nn.Identity())), task)
-    fit_mixture(predictor, [predictor.task.mix(outputs[None], {}, None) | {"target": target}], gate or Gate())
+    predictor = Predictor(NetworkDraws(Network.of(nn.Identity())), task or Classification(), aims=gate)
+    fit_mixture(predictor, predictor.task.mix(outputs[None], {}, None) | {"target": target})
     return predictor
 
 
@@ -49,9 +50,9 @@ def test_the_gate_is_the_75th_percentile_and_reports_what_it_achieved():
 
 def test_bad_gates_are_refused():
     with pytest.raises(HumbleError, match="write 0.25"):
-        Gate(deferral=25)
+        Aims(deferral=25)
     with pytest.raises(HumbleError, match="not both"):
-        Gate(0.1, 0.02)
+        Aims(0.1, 0.02)
 
 
 @pytest.mark.parametrize("factor", [0.2, 1, 5])
@@ -158,7 +159,7 @@ def test_the_risk_guarantee_holds_in_simulation_and_still_answers(temperature):
     error = 1 - logits.softmax(1).amax(1)
     broken, answered = 0, []
     for _ in range(100):
-        predictor = fitted(*sample(1500, 2, 4), Classification(temperature=temperature), Gate(max_risk=0.05))
+        predictor = fitted(*sample(1500, 2, 4), Classification(temperature=temperature), Aims(max_risk=0.05))
         kept = ~predictor(2 * logits).deferred
         broken += bool(error[kept].mean() > 0.05)
         answered.append(float(kept.double().mean()))
@@ -169,9 +170,7 @@ def test_the_risk_guarantee_holds_in_simulation_and_still_answers(temperature):
 
 def test_too_few_rows_for_a_guarantee_defer_everything_and_say_so():
     logits = 9 * torch.randn(60, 4)
-    predictor = calibrate(
-        Predictor(NetworkDraws(Network.of(nn.Identity()))), [(logits, logits.argmax(1))], Gate(max_risk=0.02)
-    )
+    predictor = calibrate(nn.Identity(), [(logits, logits.argmax(1))], max_risk=0.02)
     assert predictor(logits).deferred.all()
     assert "too small" in predictor.info["calibration"]["notes"][0]
     assert not predictor.info["calibration"]["guaranteed"]

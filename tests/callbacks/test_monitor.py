@@ -38,11 +38,14 @@ def test_logged_figures_equal_a_direct_calculation():
 
 
 def test_validation_during_fit_reuses_the_steps_own_pass():
-    module, calls = Project(), []
-    module.net[0].register_forward_hook(lambda *_: calls.append(1))
-    run = trainer(monitor(), max_epochs=1, num_sanity_val_steps=0)
-    run.fit(module, loader(32, 1), loader(100, 2, batch_size=5))
-    assert len(calls) <= 1 + 20 + 3
+    passes = {}
+    for batch_size in (10, 5):
+        module, calls = Project(), []
+        module.net[0].register_forward_hook(lambda *_, calls=calls: calls.append(1))
+        run = trainer(monitor(), max_epochs=1, num_sanity_val_steps=0)
+        run.fit(module, loader(32, 1), loader(100, 2, batch_size=batch_size))
+        passes[100 // batch_size] = len(calls)
+    assert passes[20] - passes[10] == 10
     x, y = blobs(100, 2)
     assert run.callback_metrics["val_clean/nll"] == pytest.approx(F.cross_entropy(module.eval()(x), y).item())
 

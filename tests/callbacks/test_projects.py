@@ -119,7 +119,7 @@ def test_a_step_that_changes_its_batch_in_place_is_noticed(net):
         def loss(self, batch):
             return F.cross_entropy(self(batch[0].mul_(2)), batch[1])
 
-    with pytest.raises(HumbleError, match="other inputs"):
+    with pytest.raises(HumbleError, match=r"module\(x \* 2\)"):
         evaluate(InPlace(net))
 
 
@@ -159,17 +159,6 @@ def test_a_default_trainer_and_a_bare_test():
     run.test(dataloaders=loader(64, 3), ckpt_path="best")
     assert watch.predictor.draws.count == 30
     assert watch.results[0].summary["step"] == 16
-
-
-def test_the_old_package_name_is_told_what_to_change():
-    import pytorch_lightning as pl
-
-    class Old(pl.LightningModule):
-        def test_step(self, batch, batch_idx):
-            pass
-
-    with pytest.raises(HumbleError, match="import lightning.pytorch"):
-        pl.Trainer(callbacks=[monitor(), SWAG()], logger=False, accelerator="cpu").test(Old(), loader(8))
 
 
 def test_lightnings_own_demo_module():

@@ -81,7 +81,6 @@ def test_a_mix_of_the_packages_is_refused_before_anything_is_built(line, cause):
     assert not Path("lightning_logs").exists()
 
 
-@pytest.mark.xfail(strict=True, reason="HumbleCallback.setup refuses a pytorch_lightning Trainer")
 def test_every_command_runs():
     humble(f"fit {OWN} --config mc_dropout --trainer.max_epochs 2")
     humble(f"test --ckpt_path {newest('*.ckpt')}")

@@ -5,14 +5,13 @@ from torch import nn
 from humble_lightning import PGD, Digits, Shift, TransferPGD, VariationalCNN
 from humble_lightning.core.draws import NetworkDraws
 from humble_lightning.core.network import Network
-from humble_lightning.evaluation import Evaluator
+from humble_lightning.evaluation import evaluate
 from tests.helpers import blobs, fit_and_test, gated, mlp, monitor, trained
 
 
 def tripped(predictor, attacks=(), rows=None):
-    evaluator = Evaluator(predictor, attacks)
-    evaluator.update(*rows or blobs(600, 5, noise=0.4))
-    return {check["check"] for check in evaluator.results(name="run").summary["checks"]}
+    results = evaluate(predictor, [rows or blobs(600, 5, noise=0.4)], attacks=attacks)
+    return {check["check"] for check in results.summary["checks"]}
 
 
 @pytest.mark.parametrize(("initial_std", "expected"), [(1.0, {"chance", "score"}), (0.02, set())])

@@ -39,7 +39,9 @@ def test_a_small_spread_around_large_weights_survives():
 
 def test_batch_norm_statistics_are_those_of_the_draws_own_weights():
     net, x, weight = mlp(norm=True), torch.randn(100, 8), torch.randn(16, 8)
-    found = batch_norm_statistics(Network.of(net), {"0.weight": weight}, ["1"], x.split(64))
+    found = batch_norm_statistics(
+        Network.of(net), {"0.weight": weight}, ["1"], [(part, len(part)) for part in x.split(64)]
+    )
     torch.testing.assert_close(found["1.running_mean"], (x @ weight.T + net[0].bias.detach()).mean(0))
     assert not net[1].running_mean.any()
     assert net[1].momentum == 0.1

@@ -50,7 +50,7 @@ def test_identical_draws_have_no_mutual_information(scale, dtype, draws):
 def test_one_draw_has_no_epistemic_part_and_no_disagreement_score():
     assert decide(Classification(), torch.randn(1, 3, 4)).epistemic.isnan().all()
     with pytest.raises(HumbleError, match="only one"):
-        Predictor(NetworkDraws(Network.of(mlp())), score="variance")
+        Predictor(NetworkDraws(Network.of(mlp())), Classification(), score="variance")
 
 
 def test_one_logit_means_two_classes():
