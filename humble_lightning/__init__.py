@@ -14,8 +14,8 @@ __version__ = "0.1.0"
 # Imported on first use: Lightning takes seconds to load, and a deployed Predictor does not need it.
 _EXPORTS = {
     "attacks": "AdaptivePGD PGD TransferPGD",
-    "callbacks": "AdversarialTraining Context DeepEnsemble Laplace MCDropout Method PredictionWriter SWAG SavedPredictor "
-    "UncertaintyMonitor Variational",
+    "callbacks": "AdversarialTraining Context DeepEnsemble Laplace MCDropout Method PredictionWriter SWAG "
+    "SavedPredictor UncertaintyMonitor Variational",
     "core.adapter": "Adapter",
     "core.aims": "Conformal",
     "core.batch": "Batch",

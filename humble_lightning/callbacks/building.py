@@ -1,14 +1,20 @@
 """From a Trainer's network, methods and data to a calibrated Predictor."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import logging
+import weakref
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
 from humble_lightning.callbacks.method import Context, compose, methods_of
-from humble_lightning.core.aims import Aims
-from humble_lightning.core.network import Network
+from humble_lightning.core.architecture import Architecture
+from humble_lightning.core.digests import digest
+from humble_lightning.core.network import Network, weight_sample, weights_changed
 from humble_lightning.core.predictor import Predictor, Score
+from humble_lightning.core.randomness import own_randomness
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.calibrating import calibrate, promises
 from humble_lightning.evaluation.leaks import NOTED_SHARE, FitRecord, shared_rows
@@ -17,8 +23,10 @@ from humble_lightning.tasks import task_for
 from humble_lightning.trainer.names import check_same_classes, fitting_names
 from humble_lightning.trainer.packages import is_overridden
 from humble_lightning.trainer.sources import Sources
-from humble_lightning.trainer.witnessing import from_any_step
+from humble_lightning.trainer.witnessing import announce, from_any_step
 from humble_lightning.witness.finding import Finding
+
+log = logging.getLogger(__name__)
 
 NO_GUARANTEE = (
     "No guarantee is claimed: the calibration rows are validation rows, which may have chosen the checkpoint. Pass "
@@ -26,8 +34,7 @@ NO_GUARANTEE = (
 )
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(NamedTuple):
     """What is to be measured: the finding, and the weights as the step saw them.
 
     ``swapped`` says that the project's hooks had put other weights in place of the trained ones.
@@ -38,17 +45,65 @@ class Subject:
     swapped: bool
 
 
+class Builder:
+    """Makes a monitor's Predictor, and keeps it for as long as it is that of the weights, methods and settings."""
+
+    def __init__(self) -> None:
+        self.predictor: Predictor | None = None
+        self._built_for = ""
+        self._situation = ""
+        self._trained_weights: dict[str, Tensor] = {}
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the Predictor was built in the situation that was noted last."""
+        return self.predictor is not None and self._built_for == self._situation
+
+    def note_weights(self, module: LightningModule) -> None:
+        """Called when the weights are the trained ones, before any hook can swap them."""
+        self._trained_weights = weight_sample(module)
+
+    def note_situation(self, trainer: Trainer, monitor: Any) -> None:
+        """Called as a loop starts."""
+        methods = [(type(method).__name__, method.settings()) for method in methods_of(trainer)]
+        score = vars(monitor.score) if isinstance(monitor.score, Score) else monitor.score
+        weights = dict(trainer.lightning_module.state_dict())
+        self._situation = digest([weights, methods, monitor.aims, score, monitor.names])
+
+    def subject(self, trainer: Trainer, finding: Finding) -> Subject:
+        """Takes the weights as they are at this moment."""
+        announce(trainer, finding)
+        module = trainer.lightning_module
+        swapped = weights_changed(self._trained_weights, module)
+        architecture = Architecture(module, finding.adapter, task_for(finding.adapter).paired)
+        # Weights that a hook has swapped in will be swapped out again.
+        return Subject(finding, Network.snapshot(architecture, share_frozen=not swapped), swapped)
+
+    def build(self, trainer: Trainer, monitor: Any, subject: Subject) -> Predictor:
+        """Every rank does all of it with the same seeds, and so gets the same Predictor."""
+        with own_randomness(trainer.strategy.root_device):
+            self.predictor = _calibrated(subject, monitor.sources(trainer), monitor)
+        self._built_for = self._situation
+        for note in self.predictor.info["calibration"]["notes"] if trainer.is_global_zero else ():
+            log.warning(note)
+        return self.predictor
+
+    def release(self) -> None:
+        """A Predictor that the user still holds gets its own frozen weights, since the module's may change now."""
+        if self.predictor is None:
+            return
+        reference = weakref.ref(self.predictor)
+        self.predictor = None
+        if (kept := reference()) is not None:
+            with suppress(HumbleError), torch.inference_mode(False):  # if it is too late, it says so when called
+                kept.draws.stop_sharing()
+
+
 @torch.no_grad()
-def build_predictor(
-    subject: Subject,
-    sources: Sources,
-    aims: Aims,
-    score: str | Score | None,
-    names: Sequence[str] | None,
-    record: FitRecord,
-    trust_split: bool,
-) -> Predictor:
-    """Makes the methods' draws and calibrates them. Every rank does all of it alike, and gets the same Predictor."""
+def _calibrated(subject: Subject, sources: Sources, monitor: Any) -> Predictor:
+    aims = monitor.aims
+    record = monitor.record
+    names = monitor.names
     network = subject.network
     architecture = sources.architecture = network.architecture
     check_same_classes(record.classes, [sources.calibration], "calibration")
@@ -71,9 +126,9 @@ def build_predictor(
         "adapter": subject.finding.summary(architecture.module),
         "method_tuned": context.tuned,
     }
-    uncalibrated = Predictor(draws, task, score, aims=aims, info=info).to(network.reference.device)
+    uncalibrated = Predictor(draws, task, monitor.score, aims=aims, info=info).to(network.reference.device)
     predictor = calibrate(uncalibrated, transferred, names=names)
-    predictor.info["calibration"]["notes"] += notes + _check_rows(predictor, sources, record, trust_split)
+    predictor.info["calibration"]["notes"] += notes + _check_rows(predictor, sources, record, monitor.trust_split)
     return predictor
 
 

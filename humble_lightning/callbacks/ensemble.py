@@ -242,5 +242,5 @@ def _check_members(networks: list[Network]) -> None:
         if not all(weight.isfinite().all() for weight in own):
             raise HumbleError(f"Ensemble member {number} has weights that are not finite: its training diverged.")
         for other in range(number):
-            if all(map(torch.equal, weights, members[other])):
+            if all(map(torch.equal, weights, members[other], strict=True)):
                 raise HumbleError(f"Ensemble members {other} and {number} are the same. Train each with its own seed.")

@@ -7,7 +7,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from humble_lightning.callbacks.building import check_validation_modes
-from humble_lightning.callbacks.loops import FitValidation, numbered
+from humble_lightning.callbacks.fit_validation import FitValidation
+from humble_lightning.callbacks.publishing import numbered
+from humble_lightning.core.adapter import Adapter
 from humble_lightning.core.architecture import Architecture
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.leaks import FitRecord
@@ -24,10 +26,10 @@ class FitMonitor:
 
     Args:
         sources: The Trainer's data.
-        check: Refuses a finding that the monitor's settings make no sense for.
+        check: Refuses a found adapter that the monitor's settings make no sense for.
     """
 
-    def __init__(self, sources: Sources, check: Callable[[Finding], None]) -> None:
+    def __init__(self, sources: Sources, check: Callable[[Adapter], None]) -> None:
         self.sources = sources
         self.trainer: Trainer = sources.trainer
         self.check = check
@@ -86,4 +88,4 @@ class FitMonitor:
 
     def _accept(self, finding: Finding) -> None:
         check_validation_modes(finding, self.sources)
-        self.check(finding)
+        self.check(finding.adapter)

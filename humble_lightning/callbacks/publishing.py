@@ -22,6 +22,12 @@ def describe(trainer: Trainer) -> str:
     return " + ".join(type(part).__name__ for part in (trainer.lightning_module, *methods_of(trainer)))
 
 
+def numbered(scalars: dict[str, float], loader: int, loaders: int) -> dict[str, float]:
+    """With several loaders, keys end as Lightning's own do."""
+    suffix = f"/dataloader_idx_{loader}" if loaders > 1 else ""
+    return {key + suffix: value for key, value in scalars.items()}
+
+
 def lay_out(trainer: Trainer, monitor: Any) -> None:
     """Sets the dashboards up before any step has run, and so for every task that the project may turn out to have."""
     finding = known_finding(trainer)

@@ -77,5 +77,5 @@ class Aims:
         for name in changes:
             check_choice("An aim", name, list(vars(self)))
         new_gate = changes.get("deferral") is not None or changes.get("max_risk") is not None
-        cleared = {"deferral": None, "max_risk": None} if new_gate else {}
+        cleared: dict[str, Any] = {"deferral": None, "max_risk": None} if new_gate else {}
         return dataclasses.replace(self, **cleared | changes)

@@ -15,7 +15,7 @@ from humble_lightning.errors import HumbleError
 #: A slice, a mask or a list of positions.
 type Index = slice | Tensor | list[int]
 
-# How many bonds away a node's neighbours still shape its graph's fingerprint.
+# How many edges away a node's neighbours still shape its graph's fingerprint.
 NEIGHBOUR_ROUNDS = 3
 
 
@@ -151,15 +151,22 @@ def _numbers_rows(vector: Tensor, rows: int | None) -> bool:
     return len(values) == rows and torch.equal(values, torch.arange(len(values), device=values.device))
 
 
+def _is_edge_list(tensor: Tensor, nodes: int) -> bool:
+    if tensor.dtype != torch.int64 or tensor.ndim != 2 or len(tensor) != 2:
+        return False
+    return bool(((tensor >= 0) & (tensor < nodes)).all())
+
+
 def _graph_hashes(tensors: list[Tensor], membership: Tensor) -> Tensor:
     """The sum over each graph's nodes of a Weisfeiler-Lehman hash, which no order of nodes or graphs changes."""
     nodes = len(membership)
-    features = [tensor for tensor in tensors if tensor is not membership and tensor.shape[:1] == (nodes,)]
+    edge_lists = [tensor for tensor in tensors if _is_edge_list(tensor, nodes)]
+    structure = {id(tensor) for tensor in (membership, *edge_lists)}
+    features = [tensor for tensor in tensors if id(tensor) not in structure and tensor.shape[:1] == (nodes,)]
     hashes = row_hashes(features, nodes) + 1
-    for edges in tensors:
-        if edges.dtype == torch.int64 and edges.ndim == 2 and len(edges) == 2 and bool((edges < nodes).all()):
-            sources, destinations = edges.cpu()
-            for _ in range(NEIGHBOUR_ROUNDS):
-                hashes = scramble(hashes.index_add(0, destinations, scramble(hashes)[sources]))
+    for edges in edge_lists:
+        sources, destinations = edges.cpu()
+        for _ in range(NEIGHBOUR_ROUNDS):
+            hashes = scramble(hashes.index_add(0, destinations, scramble(hashes)[sources]))
     graphs = torch.zeros(int(membership[-1]) + 1, dtype=torch.int64)
     return graphs.index_add(0, membership.cpu(), scramble(hashes))

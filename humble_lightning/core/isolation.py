@@ -42,7 +42,7 @@ def mutable_state(layers: Iterable[nn.Module]) -> list[Any]:
 @contextmanager
 def preserved(containers: list[Any]) -> Iterator[None]:
     """Gives the lists and dictionaries their present contents back."""
-    saved = [list(each) if isinstance(each, list) else dict(each) for each in containers]
+    saved: list[Any] = [list(each) if isinstance(each, list) else dict(each) for each in containers]
     try:
         yield
     finally:

@@ -18,7 +18,7 @@ def plain(value: Any) -> Any:
         return os.fspath(value)
     for builtin in (bool, int, float, str, bytes):
         if isinstance(value, builtin):
-            return builtin(value)  # type: ignore[call-overload]
+            return builtin(value)  # type: ignore[arg-type]
     if isinstance(value, Mapping):
         return {plain(key): plain(part) for key, part in value.items()}
     if isinstance(value, tuple):

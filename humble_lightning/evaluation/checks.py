@@ -47,9 +47,9 @@ def _attacks(results: Results, masked_rows: list[bool]) -> Iterator[tuple[str, s
             message = f"Deferral falls from {clean.value:.1%} to {attacked.value:.1%} under the {name} attack"
             yield "deferral", f"{message}: the model grows more sure of itself when it is attacked."
         for direct, condition in (results.under("pgd") | results.under("adaptive")).items():
-            if all(condition["settings"][key] == transfer["settings"][key] for key in ("epsilon", "norm")):
-                if _errs_more(results.rows[name]["wrong"], results.rows[direct]["wrong"]):
-                    yield "masked", masked.format(f"{name} causes more errors than {direct}, which sees the weights")
+            same_budget = all(condition["settings"][key] == transfer["settings"][key] for key in ("epsilon", "norm"))
+            if same_budget and _errs_more(results.rows[name]["wrong"], results.rows[direct]["wrong"]):
+                yield "masked", masked.format(f"{name} causes more errors than {direct}, which sees the weights")
 
 
 def _errs_more(first: Tensor, second: Tensor) -> bool:

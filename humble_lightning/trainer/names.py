@@ -44,8 +44,8 @@ def fitting_names(
     numbered = numbered_classes(loader)
     if numbered is not None and training is None and len(numbered) < count:
         raise HumbleError(
-            f"The calibration data has the {len(numbered)} classes {numbered}, and the model has {count}, so its labels "
-            "may mean other classes than the model's. Give it every class; or if the labels are right, pass names=."
+            f"The calibration data has the {len(numbered)} classes {numbered}, and the model has {count}, so its "
+            "labels may mean other classes than the model's. Give it every class; or if they are right, pass names=."
         )
     notes = [
         f"The data has {len(names)} names and the model {count} outputs, so answers are numbers." for names in lists

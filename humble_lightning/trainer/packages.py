@@ -39,5 +39,9 @@ def is_overridden(hook: str, owner: Any) -> bool:
     return helpers.is_overridden(hook, owner)
 
 
-class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+# Untyped, since each package annotates the same hooks with its own classes.
+_OtherCallback: Any = pytorch_lightning.Callback
+
+
+class Callback(lightning.pytorch.Callback, _OtherCallback):
     """A callback that the Trainers of both packages accept."""

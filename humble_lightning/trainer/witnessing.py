@@ -22,7 +22,7 @@ from humble_lightning.trainer import internals
 from humble_lightning.trainer.callback import HumbleCallback
 from humble_lightning.trainer.loaders import each_loader, first_batch
 from humble_lightning.witness.finding import Finding, declared_by
-from humble_lightning.witness.rehearsal import has_step, rehearse
+from humble_lightning.witness.rehearsal import rehearse
 
 # The latest finding about each module, and the Trainer that made it.
 _FINDINGS: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Trainer], Finding]] = weakref.WeakKeyDictionary()
@@ -104,12 +104,13 @@ def finding_in_fit(trainer: Trainer) -> Finding:
     monitors = internals.callbacks(trainer, Declarations)
     finding = Finding(declared(trainer))
     with own_randomness(trainer.strategy.root_device):
-        validates = trainer.limit_val_batches and has_step(trainer.lightning_module, "validation")
-        loaders = each_loader(internals.fit_loaders(trainer, "val")) if validates else []
+        loaders = each_loader(internals.fit_loaders(trainer, "val")) if trainer.limit_val_batches else []
+        validates = bool(loaders)
         loaders += [monitor.calibration for monitor in monitors if monitor.calibration is not None]
         if loaders and (batch := first_batch(loaders[0])) is not None:
             try:
-                finding = from_any_step(trainer, internals.to_module(trainer, batch))
+                batch = internals.to_module(trainer, batch)
+                finding = from_any_step(trainer, batch) if validates else from_test_step(trainer, batch) or finding
             except HumbleError:
                 if monitors:  # without one, no figure depends on it
                     raise

@@ -143,7 +143,7 @@ class _Inquiry:
         best = self._best(answers)
         found = {"task": best.task.kind, "output_kind": best.task.output, "ignore_index": best.task.ignore_index}
         adapter = best.route.adapter.filled(**found)
-        if path is not None and self._usual_target(adapter) is not target:
+        if path is not None and (adapter.inputs is not None or self._usual_target(adapter) is not target):
             adapter = adapter.filled(target=key_of(path))
         return Finding(adapter, checked=True, last_layer=best.route.last_layer)
 

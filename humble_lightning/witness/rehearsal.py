@@ -1,7 +1,7 @@
 """Watches a step outside its own loop, where the finding is needed before that loop runs, or without it."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -23,8 +23,7 @@ class _StepFailedError(Exception):
 
 def has_step(module: nn.Module, stage: str) -> bool:
     """Whether the module has a ``validation`` or ``test`` step of its own."""
-    step = getattr(type(module), f"{stage}_step", None)
-    return step is not None and not step.__module__.endswith(".core.module")
+    return _is_own(module, f"{stage}_step")
 
 
 def rehearse(module: nn.Module, stage: str, declared: Adapter, batch: Any, **options: Any) -> Finding | None:
@@ -54,7 +53,8 @@ def rehearse(module: nn.Module, stage: str, declared: Adapter, batch: Any, **opt
             _copy_accumulators(layer)
         for name in ("log", "log_dict", "print"):
             isolation.patch(undo, module, name, _nothing)
-        _enter_modes(module, stage)
+        with suppress(RuntimeError):  # the hook may need a Trainer
+            _enter_modes(module, stage)
         try:
             return witness(module, declared, batch, run, **options)[1]
         except _StepFailedError as error:
@@ -70,11 +70,17 @@ def _copy_accumulators(layer: nn.Module) -> None:
 
 def _enter_modes(module: nn.Module, stage: str) -> None:
     """As the loop would set them, unless that changes weights too."""
-    if isolation.switching_layers(module):
-        for layer in module.modules():
-            layer.training = False
-    else:
-        getattr(module, f"on_{stage}_model_eval", module.eval)()
+    for layer in module.modules():
+        layer.training = False
+    hook = f"on_{stage}_model_eval"
+    if _is_own(module, hook) and not isolation.switching_layers(module):
+        getattr(module, hook)()
+
+
+def _is_own(module: nn.Module, method: str) -> bool:
+    """Whether the module has a method that is not Lightning's default."""
+    found = getattr(type(module), method, None)
+    return found is not None and not found.__module__.endswith((".core.module", ".core.hooks"))
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -76,7 +76,24 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, _TRAINERS):
             return type(None), ()
-        return super().reducer_override(value)
+        try:
+            return super().reducer_override(value)
+        except NameError:  # from a function's annotation that only a type checker can read
+            return super().reducer_override(_without_annotations(value))
+
+
+def _without_annotations(function: types.FunctionType) -> types.FunctionType:
+    bare = types.FunctionType(
+        function.__code__,
+        function.__globals__,
+        None,
+        function.__defaults__,
+        function.__closure__,
+        function.__kwdefaults__,
+    )
+    for name in ("__module__", "__name__", "__qualname__", "__doc__", "__dict__"):
+        setattr(bare, name, getattr(function, name))
+    return bare
 
 
 _PICKLE = types.SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler)

@@ -1,6 +1,6 @@
 """Turns the user's fit into the one that each worker runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -83,7 +83,7 @@ def _what_to_reset(trainer: Trainer, module: LightningModule, reinit: str) -> Re
     return Reset(layers, copies)
 
 
-def _trained_twins(used: list[str], weights: dict[str, Tensor]) -> dict[str, str]:
+def _trained_twins(used: list[str], weights: Mapping[str, Tensor]) -> dict[str, str]:
     """Where the prediction comes from an average of the trained weights, the trained one behind each of its own."""
     unused = weights.keys() - set(used)
     others = [name for name, weight in weights.items() if weight.requires_grad and name in unused]

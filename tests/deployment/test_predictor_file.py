@@ -67,9 +67,14 @@ def test_the_wrong_module_is_named(predictor):
             load_predictor("p.pt", module)
 
 
-def test_a_failed_save_leaves_the_earlier_file(predictor):
-    before, predictor.info["note"] = Path("p.pt").read_bytes(), lambda: None
-    with pytest.raises(Exception, match="pickle|local"):
+def test_a_failed_save_leaves_the_earlier_file(predictor, monkeypatch):
+    def fill_the_disk(content, path):
+        path.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    before = Path("p.pt").read_bytes()
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
         predictor.save("p.pt")
     assert [path.name for path in Path().iterdir()] == ["p.pt"]
     assert Path("p.pt").read_bytes() == before

@@ -28,3 +28,18 @@ def test_a_checkpoint_tests_as_it_did_and_resumes():
     assert now.estimate("clean", "nll").value == pytest.approx(before.estimate("clean", "nll").value, rel=0.01)
     (fit := Run("fit", [*arguments, "--trainer.max_epochs=5"])).execute()
     assert fit.trainer.callbacks[0].states[1]["global_step"] == fit.trainer.global_step == 5 * 27
+
+
+def test_a_predictor_keeps_the_aims_that_it_was_calibrated_for():
+    aims = load_predictor(VERSION_1 / "multi_swag.pt").aims
+    assert (aims.deferral, aims.temperature, aims.conformal.coverage) == (0.25, True, 0.9)
+
+
+def test_results_get_the_reliability_diagram_that_they_lacked():
+    assert json.loads((VERSION_1 / "empty_diagram/results.json").read_text())["reliability"]["rows"] == []
+    results = Results.load(VERSION_1 / "empty_diagram")
+    curve = results.summary["reliability"]
+    points = zip(curve["stated"], curve["hits"], curve["rows"], strict=True)
+    gaps = [abs(stated * rows - hits) for stated, hits, rows in points]
+    assert sum(curve["rows"]) == results.conditions["clean"]["rows"]
+    assert sum(gaps) / sum(curve["rows"]) == pytest.approx(results["clean/ece"], rel=1e-5)

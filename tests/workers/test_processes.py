@@ -84,7 +84,7 @@ def test_members_equal_fits_of_their_own_and_resume_exactly(launch, layout):
         seed_everything(seed)
         trainer(SWAG(start=1), accumulate_grad_batches=ranks).fit(alone := OneCycle(), datamodule=Data(batch_size=8))
         assert same_weights(member, alone)
-    assert all(map(same_weights, found["members"], found["resumed"]))
+    assert all(map(same_weights, found["members"], found["resumed"], strict=True))
     run = trainer(Variational(), max_steps=1)
     seed_everything(0)
     run.fit(Project(), datamodule=Data())

@@ -1,4 +1,4 @@
-"""Follows one loader through a validation or test loop, step by step."""
+"""Follows one loader through the validations of a fit, step by step."""
 
 import functools
 import logging
@@ -17,11 +17,10 @@ from humble_lightning.core.batch import Batch
 from humble_lightning.core.labels import target_tensor
 from humble_lightning.core.randomness import own_randomness
 from humble_lightning.core.task import Task
-from humble_lightning.core.trees import Rows, map_tensors, to_device
+from humble_lightning.core.trees import map_tensors, to_device
 from humble_lightning.errors import HumbleError
-from humble_lightning.evaluation.evaluator import PENDING_LIMIT, Evaluator
+from humble_lightning.evaluation.evaluator import PENDING_LIMIT
 from humble_lightning.evaluation.reading import check_repeatable, inspect_network
-from humble_lightning.evaluation.results import Results
 from humble_lightning.evaluation.scorecard import Scorecard
 from humble_lightning.tasks import task_for
 from humble_lightning.trainer import internals
@@ -134,7 +133,8 @@ class FitValidation:
 
     @torch.no_grad()
     def _measure(self, copy: Any, returned: list[Tensor]) -> None:
-        assert self._architecture is not None and self.finding is not None
+        assert self._architecture is not None
+        assert self.finding is not None
         batch = self._architecture.split(copy)
         if len(returned) == 1 and returned[0].ndim == self._architecture.traits.rank:
             outputs = returned[0]
@@ -160,45 +160,3 @@ class FitValidation:
             mixture, prediction = self._task.plain_prediction(outputs)
             self._card.only = self._task.ungated
             self._card.feed(self._task.measures(prediction, self._task.targets(target, mixture)))
-
-
-class Evaluation:
-    """Feeds the batches of a test, or of a validation outside a fit, to an ``Evaluator``."""
-
-    def __init__(self, trainer: Trainer, loader: Any) -> None:
-        self.trainer = trainer
-        self.finding: Finding | None = None
-        self.evaluator: Evaluator | None = None
-        self._shard = Shard(trainer, loader)
-
-    def around_step(self, batch: Any, step: Callable[[], Any], watch: Callable[..., tuple[Any, Finding]]) -> Any:
-        """Runs the step, under ``watch`` if it is the first, and keeps its batch for ``measure``."""
-        self._batch = map_tensors(Tensor.clone, batch)  # a step may change its batch in place
-        if self.finding is not None:
-            return step()
-        result, self.finding = watch(batch, step)
-        return result
-
-    def measure(self) -> None:
-        """Evaluates the latest batch, outside the step's autocast."""
-        assert self.evaluator is not None and self.finding is not None
-        architecture = self.evaluator.predictor.draws.network.architecture
-        batch = architecture.batch(*self.finding.adapter.split(self._batch, architecture.module))
-        positions = self._shard.take(batch)
-        if len(positions):
-            self.evaluator.update(
-                batch if len(positions) == len(batch) else batch.take(slice(len(positions))), positions
-            )
-
-    def results(self, unfamiliar: Rows | None, **about: Any) -> Results:
-        """Over all ranks."""
-        assert self.evaluator is not None
-        tallies = self._shard.gather(self.trainer, self.evaluator.tally())
-        others = [tally for rank, tally in enumerate(tallies) if rank != self.trainer.global_rank]
-        return self.evaluator.results(others if len(tallies) > 1 else [], unfamiliar, **about)
-
-
-def numbered(scalars: dict[str, float], loader: int, loaders: int) -> dict[str, float]:
-    """With several loaders, keys end as Lightning's own do."""
-    suffix = f"/dataloader_idx_{loader}" if loaders > 1 else ""
-    return {key + suffix: value for key, value in scalars.items()}

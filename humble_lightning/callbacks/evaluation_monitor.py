@@ -1,0 +1,135 @@
+"""What the monitor does in a test, or in a validation outside a fit: it builds the Predictor and evaluates it."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from humble_lightning.callbacks import publishing
+from humble_lightning.callbacks.building import Builder, Subject
+from humble_lightning.callbacks.predicting import unfamiliar_batches
+from humble_lightning.core.adapter import Adapter
+from humble_lightning.core.randomness import own_randomness
+from humble_lightning.core.trees import Rows, map_tensors
+from humble_lightning.errors import HumbleError
+from humble_lightning.evaluation import Results
+from humble_lightning.evaluation.evaluator import Evaluator, unfamiliar_rows
+from humble_lightning.evaluation.leaks import check_test_rows, shared_rows
+from humble_lightning.files import writable
+from humble_lightning.trainer.loaders import each_loader
+from humble_lightning.trainer.names import check_same_classes
+from humble_lightning.trainer.ranks import Shard
+from humble_lightning.trainer.witnessing import declared, known_finding, rehearsed
+from humble_lightning.witness.finding import Finding, witness
+
+
+class EvaluationMonitor:
+    """One such loop. The Predictor is built after its first step, which shows what is to be measured.
+
+    Args:
+        trainer: The Trainer, as the loop starts.
+        monitor: The ``UncertaintyMonitor``, for its settings.
+        builder: What makes and keeps the Predictor.
+        loaders: The loop's data.
+    """
+
+    def __init__(self, trainer: Trainer, monitor: Any, builder: Builder, loaders: Any) -> None:
+        self.trainer = trainer
+        self.monitor = monitor
+        self.builder = builder
+        self.stage = "test" if trainer.testing else "val"
+        self._folder = self._wanted_folder()
+        check_same_classes(monitor.record.classes, loaders, "test" if trainer.testing else "validation")
+        builder.note_situation(trainer, monitor)
+        self._shards = [Shard(trainer, loader) for loader in each_loader(loaders)]
+        self._adapters: dict[int, Adapter] = {}
+        self._subject: Subject | None = None
+        self._evaluators: list[Evaluator] = []
+        self._unfamiliar: Rows | None = None
+
+    def around_step(self, loader: int, batch: Any, step: Callable[[], Any]) -> Any:
+        """Runs one step, watching it if it is its loader's first, and keeps its batch for ``measure``."""
+        self._batch = map_tensors(Tensor.clone, batch)  # a step may change its batch in place
+        if loader in self._adapters:
+            return step()
+        adapter = declared(self.trainer)
+        if self._subject is not None:  # the steps of further loaders must score the same network
+            adapter = dataclasses.replace(self._subject.finding.adapter, inputs=adapter.inputs, target=adapter.target)
+        module = self.trainer.lightning_module
+        result, finding = witness(module, adapter, batch, step, self._other_step, allow_own_modes=False)
+        self._adapters[loader] = finding.adapter
+        self._subject = self._subject or self.builder.subject(self.trainer, finding)
+        return result
+
+    def measure(self, loader: int) -> None:
+        """Evaluates the latest batch. It is called after the step, and so outside its autocast."""
+        evaluator = self._prepared()[loader]
+        architecture = evaluator.predictor.draws.network.architecture
+        batch = architecture.batch(*self._adapters[loader].split(self._batch, architecture.module))
+        positions = self._shards[loader].take(batch)
+        if len(positions) < len(batch):
+            batch = batch.take(slice(len(positions)))
+        if len(positions):
+            evaluator.update(batch, positions)
+
+    def results(self, step: int) -> list[Results]:
+        """Each loader's, over all ranks."""
+        trainer = self.trainer
+        name = self.monitor.name or publishing.describe(trainer)
+        found = []
+        for number, (evaluator, shard) in enumerate(zip(self._prepared(), self._shards, strict=True)):
+            tallies = shard.gather(trainer, evaluator.tally())
+            others = [tally for rank, tally in enumerate(tallies) if len(tallies) > 1 and rank != trainer.global_rank]
+            about = {"name": f"{name}, loader {number}" if len(self._shards) > 1 else name, "stage": self.stage}
+            results = evaluator.results(others, self._unfamiliar, step=step, **about, **self.monitor.about)
+            results.warn("overlap", self._overlaps(results.fingerprints, evaluator.predictor.calibration_rows))
+            found.append(results)
+        return found
+
+    def publish(self, results: list[Results]) -> Path:
+        """Logs the figures and writes the files. Returns their folder."""
+        trainer = self.trainer
+        for number, each in enumerate(results):
+            scalars = publishing.numbered(each.scalars(self.stage), number, len(results))
+            trainer.lightning_module.log_dict(scalars, sync_dist=True, add_dataloader_idx=False)
+        folder = trainer.strategy.broadcast(writable(self._folder))
+        if trainer.is_global_zero:
+            publishing.publish(trainer, self.monitor.predictor, results, folder, self.monitor.report)
+        return folder
+
+    def _wanted_folder(self) -> Path:
+        root = self.trainer.log_dir or self.trainer.default_root_dir
+        if self.monitor.output_dir is None and "://" in str(root):
+            raise HumbleError(f"The log folder {root} is remote. Give the monitor a local one with output_dir=.")
+        folder = Path(self.monitor.output_dir or Path(root) / "uncertainty")
+        writable(folder)
+        return folder
+
+    def _other_step(self, batch: Any) -> Finding | None:
+        stage = "validation" if self.trainer.testing else "test"
+        return known_finding(self.trainer) or rehearsed(self.trainer, stage, batch)
+
+    def _prepared(self) -> list[Evaluator]:
+        if self._evaluators:
+            return self._evaluators
+        trainer = self.trainer
+        monitor = self.monitor
+        # A rank that has no rows takes no step.
+        subject = self._subject or self.builder.subject(trainer, known_finding(trainer) or Finding(declared(trainer)))
+        predictor = self.builder.build(trainer, monitor, subject)
+        if monitor.ood is not None:
+            with own_randomness(trainer.strategy.root_device):
+                self._unfamiliar = unfamiliar_rows(predictor, unfamiliar_batches(trainer, predictor, monitor.ood))
+        self._evaluators = [Evaluator(predictor, monitor.attacks, monitor.shifts) for _ in self._shards]
+        return self._evaluators
+
+    def _overlaps(self, rows: Tensor, calibration: Tensor) -> list[str]:
+        trusted = self.monitor.trust_split
+        if self.stage == "test":
+            return check_test_rows(rows, calibration, trusted) + self.monitor.record.check(rows, "test", trusted)
+        if shared_rows(rows, calibration):
+            return ["The gate was fitted on these validation rows, so its figures here are no test."]
+        return []
