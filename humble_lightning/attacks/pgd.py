@@ -94,6 +94,10 @@ class PGD:
         """The input that this attack changes."""
         return Perturbed(batch, self.bounds, self.mean, self.std, self.key)
 
+    def check(self, batch: Batch) -> None:
+        """Refuses a kind of batch that cannot be attacked. Its values may be augmented, and are not looked at."""
+        Perturbed(batch, None, self.mean, self.std, self.key)
+
     def prepare(self, predictor: Predictor) -> None:
         """Called by the monitor before the first batch."""
 

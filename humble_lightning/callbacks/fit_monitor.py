@@ -1,17 +1,19 @@
 """What the monitor does during a fit: it logs the plain network's calibration, and notes which rows were seen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import Trainer
 
+from humble_lightning.attacks import PGD
 from humble_lightning.callbacks.building import check_validation_modes
 from humble_lightning.callbacks.fit_validation import FitValidation
 from humble_lightning.callbacks.publishing import numbered
 from humble_lightning.core.adapter import Adapter
 from humble_lightning.core.architecture import Architecture
 from humble_lightning.errors import HumbleError
+from humble_lightning.evaluation import Shift
 from humble_lightning.evaluation.leaks import FitRecord
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.loaders import each_loader
@@ -27,12 +29,14 @@ class FitMonitor:
     Args:
         sources: The Trainer's data.
         check: Refuses a found adapter that the monitor's settings make no sense for.
+        threats: The attacks and shifts that a test will apply.
     """
 
-    def __init__(self, sources: Sources, check: Callable[[Adapter], None]) -> None:
+    def __init__(self, sources: Sources, check: Callable[[Adapter], None], threats: Sequence[PGD | Shift]) -> None:
         self.sources = sources
         self.trainer: Trainer = sources.trainer
         self.check = check
+        self.threats = threats
         self._validations: list[FitValidation] = []
         self._validated = False
         self._first_epoch: int | None = None
@@ -85,6 +89,8 @@ class FitMonitor:
         check_same_classes(record.classes, self.sources.given_calibration, "calibration")
         if (probe := probe_in_fit(self.trainer, batch)) is not None:
             self._architecture = probe.architecture
+            for threat in self.threats:
+                threat.check(probe.architecture.batch(probe.inputs))
 
     def _accept(self, finding: Finding) -> None:
         check_validation_modes(finding, self.sources)

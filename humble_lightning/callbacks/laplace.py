@@ -7,6 +7,7 @@ from humble_lightning.core.draws import Draws
 from humble_lightning.core.network import Network
 from humble_lightning.errors import check_count, check_positive
 from humble_lightning.methods.laplace import find_head, laplace_draws
+from humble_lightning.trainer.witnessing import Probe
 
 TUNING_ROWS = 2000
 
@@ -30,6 +31,11 @@ class Laplace(Method):
         self.layer = layer
         self.prior_precision = None if prior_precision is None else check_positive("prior_precision", prior_precision)
         self.rows = check_count("rows", rows)
+
+    def check_before_training(self, probe: Probe) -> None:
+        weights = probe.architecture.evaluation_weights()
+        network = Network(probe.architecture, {name: weight.detach() for name, weight in weights.items()})
+        find_head(network, probe.task, probe.inputs, self.layer)
 
     def draws(self, network: Network, context: Context) -> Draws:
         return laplace_draws(

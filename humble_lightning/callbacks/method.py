@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from humble_lightning.core.batch import Batch
 from humble_lightning.core.draws import Draws
 from humble_lightning.core.network import Network
+from humble_lightning.core.randomness import own_randomness
 from humble_lightning.core.signatures import signature_of
 from humble_lightning.core.task import Task
 from humble_lightning.core.trees import Inputs
@@ -22,6 +23,7 @@ from humble_lightning.methods.variational import variational_layers
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.callback import HumbleCallback
 from humble_lightning.trainer.sources import Sources
+from humble_lightning.trainer.witnessing import Probe, probe_in_fit
 
 
 @dataclass
@@ -75,10 +77,14 @@ class Method(HumbleCallback):
 
     #: A Trainer takes at most one ``sampler`` and one ``ensemble``. A ``training`` method makes no draws.
     role: ClassVar[Literal["sampler", "ensemble", "training"]] = "sampler"
+    _checked = False
 
     def draws(self, network: Network, context: Context) -> Draws:
         """The fixed, finite set of variants of ``network`` that the method finds plausible."""
         raise NotImplementedError
+
+    def check_before_training(self, probe: Probe) -> None:
+        """Refuses a network that the method cannot serve, before a fit's first step and not after its last."""
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments that are kept as attributes."""
@@ -86,6 +92,7 @@ class Method(HumbleCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        self._checked = False
         rivals = [type(method).__name__ for method in methods_of(trainer) if method.role == self.role]
         if self.role == "sampler" and self._competes_with(pl_module):
             rivals.append(f"the draws of {type(pl_module).__name__} itself")
@@ -94,6 +101,15 @@ class Method(HumbleCallback):
                 f"{' and '.join(rivals)} cannot be combined: each is a whole account of the same uncertainty. Keep "
                 "one. DeepEnsemble combines with any of the others."
             )
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self._checked or type(self).check_before_training is Method.check_before_training:
+            return
+        self._checked = True
+        if (probe := probe_in_fit(trainer, batch)) is not None:
+            with own_randomness(pl_module.device), trainer.precision_plugin.forward_context():
+                self.check_before_training(probe)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(trainer, pl_module, checkpoint)

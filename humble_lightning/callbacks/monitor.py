@@ -166,7 +166,8 @@ class UncertaintyMonitor(Predicting):
             publishing.lay_out(trainer, self)
         if stage == "fit":
             self.load_state(None)
-            self._run = FitMonitor(self.sources(trainer), functools.partial(self._check_settings, trainer))
+            check = functools.partial(self._check_settings, trainer)
+            self._run = FitMonitor(self.sources(trainer), check, [*self.attacks, *self.shifts])
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         assert isinstance(self._run, FitMonitor)

@@ -15,7 +15,6 @@ from humble_lightning.core.draws import Draws
 from humble_lightning.core.isolation import patch
 from humble_lightning.core.network import Network
 from humble_lightning.core.plain import plain
-from humble_lightning.core.randomness import own_randomness
 from humble_lightning.core.trees import Inputs
 from humble_lightning.core.twins import layer_of, used_parameters
 from humble_lightning.errors import HumbleError, check_count, check_positive
@@ -28,7 +27,7 @@ from humble_lightning.methods.variational import (
     variational_layers,
 )
 from humble_lightning.trainer.elbo import training_rows, with_kl
-from humble_lightning.trainer.witnessing import probe_in_fit
+from humble_lightning.trainer.witnessing import Probe
 
 
 class Variational(Method):
@@ -67,7 +66,6 @@ class Variational(Method):
         self.rows = None if rows is None else check_count("rows", rows)
         self.add_kl = add_kl
         self._converted: list[str] = []
-        self._checked = False
 
     def draws(self, network: Network, context: Context) -> Draws:
         _check_used(network.architecture, context.inputs)
@@ -90,7 +88,6 @@ class Variational(Method):
         before = variational_layers(pl_module)
         converted, skipped = make_variational(pl_module, self.layers, self.prior_std, self.initial_std)
         self._converted = [name for name in converted if name not in before]
-        self._checked = False
         if stage == "fit":
             reasons = "".join(f" Skipped {name}: {reason}." for name, reason in skipped.items())
             rank_zero_info(f"Variational layers: {', '.join(converted)}.{reasons}")
@@ -128,13 +125,12 @@ class Variational(Method):
 
         patch(self.undo, pl_module, "training_step", step_with_kl)
 
+    def check_before_training(self, probe: Probe) -> None:
+        _check_used(probe.architecture, probe.inputs)
+
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if not self._checked and (probe := probe_in_fit(trainer, batch)) is not None:
-            with own_randomness(pl_module.device):
-                _check_used(probe.architecture, probe.inputs)
-        self._checked = True
-        self._converted = []
+        self._converted = []  # they start to learn now
 
     def _competes_with(self, module: LightningModule) -> bool:
         return hasattr(module, "own_draws")

@@ -49,13 +49,16 @@ class Shift:
         if not self.severities:
             raise HumbleError("A shift needs at least one severity.")
 
+    def check(self, batch: Batch) -> None:
+        """Refuses a kind of batch that holds no images."""
+        shape = Perturbed(batch, None, self.mean, self.std, self.key).clean.shape
+        if len(shape) != 4 or shape[1] not in (1, 3):
+            raise HumbleError(f"Shifts need images of shape (rows, 1 or 3, height, width), not {tuple(shape)}.")
+
     def __call__(self, inputs: Inputs, severity: int) -> Inputs:
         """Returns the corrupted inputs, in the form of ``inputs``."""
+        self.check(Batch.of(inputs))
         space = Perturbed(Batch.of(inputs), (0.0, 1.0), self.mean, self.std, self.key)
-        if space.clean.ndim != 4 or space.clean.shape[1] not in (1, 3):
-            raise HumbleError(
-                f"Shifts need images of shape (rows, 1 or 3, height, width), not {tuple(space.clean.shape)}."
-            )
         shifted = self._corrupt(space.clean.nan_to_num(), STRENGTHS[self.name][severity - 1]).clamp(0, 1)
         return space.inputs(shifted.where(~space.clean.isnan(), torch.nan))
 

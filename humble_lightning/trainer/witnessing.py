@@ -126,22 +126,23 @@ def architecture_in_fit(trainer: Trainer) -> tuple[Architecture, Task]:
 
 
 class Probe(NamedTuple):
-    """The network that the project evaluates, with its traits found, and inputs that it runs on."""
+    """The network that the project evaluates, with its traits found, its task, and inputs that it runs on."""
 
     architecture: Architecture
+    task: Task
     inputs: Inputs
 
 
 def probe_in_fit(trainer: Trainer, training_batch: Any) -> Probe | None:
     """For checks before the first step. ``None`` if the network cannot take a training batch, as with a GAN."""
-    architecture, _ = architecture_in_fit(trainer)
+    architecture, task = architecture_in_fit(trainer)
     try:
         with own_randomness(trainer.strategy.root_device), trainer.precision_plugin.forward_context():
             inputs = architecture.split(training_batch).inputs
             architecture.inspect(inputs)
     except HumbleError:
         return None
-    return Probe(architecture, inputs)
+    return Probe(architecture, task, inputs)
 
 
 def for_workers(trainer: Trainer) -> Declarations:
