@@ -108,8 +108,9 @@ def _calibrated(subject: Subject, sources: Sources, monitor: Any) -> Predictor:
     architecture = sources.architecture = network.architecture
     check_same_classes(record.classes, [sources.calibration], "calibration")
     first, transferred = peek(sources.transferred(sources.calibration), "calibration")
-    if sources.calibrates_on_validation and is_overridden("on_validation_model_eval", architecture.module):
-        check_validation_modes(from_any_step(sources.trainer, first), sources)
+    if is_overridden("on_validation_model_eval", architecture.module):
+        sources.fit_rows_differ = from_any_step(sources.trainer, first).own_modes
+        sources.check_form(training=False)
     task = task_for(subject.finding.adapter, aims)
     inputs = architecture.split(first).inputs
     outputs = inspect_network(architecture, task, inputs, network.weights)
@@ -130,16 +131,6 @@ def _calibrated(subject: Subject, sources: Sources, monitor: Any) -> Predictor:
     predictor = calibrate(uncalibrated, transferred, names=names)
     predictor.info["calibration"]["notes"] += notes + _check_rows(predictor, sources, record, monitor.trust_split)
     return predictor
-
-
-def check_validation_modes(finding: Finding, sources: Sources) -> None:
-    """Refuses validation rows as calibration rows if the project validates with layers in training mode."""
-    if finding.own_modes and sources.calibrates_on_validation:
-        raise HumbleError(
-            "The module validates with some layers in training mode, where they compute something else, such as scaled "
-            "targets. Its validation rows cannot calibrate what it does in a test. Pass rows in the form of the test "
-            "rows: UncertaintyMonitor(calibration=loader)."
-        )
 
 
 def _check_rows(predictor: Predictor, sources: Sources, record: FitRecord, trust_split: bool) -> list[str]:

@@ -7,8 +7,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from humble_lightning.attacks import PGD
-from humble_lightning.callbacks.building import check_validation_modes
 from humble_lightning.callbacks.fit_validation import FitValidation
+from humble_lightning.callbacks.method import methods_of
 from humble_lightning.callbacks.publishing import numbered
 from humble_lightning.core.adapter import Adapter
 from humble_lightning.core.architecture import Architecture
@@ -93,5 +93,7 @@ class FitMonitor:
                 threat.check(probe.architecture.batch(probe.inputs))
 
     def _accept(self, finding: Finding) -> None:
-        check_validation_modes(finding, self.sources)
+        module = self.trainer.lightning_module
+        self.sources.fit_rows_differ = finding.own_modes
+        self.sources.check_form(any(method.reads_training_rows(module) for method in methods_of(self.trainer)))
         self.check(finding.adapter)

@@ -2,6 +2,8 @@
 
 import functools
 
+from lightning.pytorch import LightningModule
+
 from humble_lightning.callbacks.method import Context, Method
 from humble_lightning.core.draws import Draws
 from humble_lightning.core.network import Network
@@ -31,6 +33,9 @@ class Laplace(Method):
         self.layer = layer
         self.prior_precision = None if prior_precision is None else check_positive("prior_precision", prior_precision)
         self.rows = check_count("rows", rows)
+
+    def reads_training_rows(self, module: LightningModule) -> bool:
+        return True
 
     def check_before_training(self, probe: Probe) -> None:
         weights = probe.architecture.evaluation_weights()

@@ -83,6 +83,10 @@ class Method(HumbleCallback):
         """The fixed, finite set of variants of ``network`` that the method finds plausible."""
         raise NotImplementedError
 
+    def reads_training_rows(self, module: LightningModule) -> bool:
+        """Whether ``draws`` will, so that rows which it could not use are refused before training."""
+        return False
+
     def check_before_training(self, probe: Probe) -> None:
         """Refuses a network that the method cannot serve, before a fit's first step and not after its last."""
 

@@ -75,6 +75,9 @@ class SWAG(Method):
         training = functools.partial(context.sources.training_batches, self.refresh_rows)
         return swag_draws(network, context.inputs, samples, self.samples, self._trained, self._norms, training)
 
+    def reads_training_rows(self, module: LightningModule) -> bool:
+        return any(getattr(layer, "track_running_stats", False) for layer in module.modules())
+
     def save_state(self, trainer: Trainer, weights_only: bool) -> dict[str, Any]:
         return {
             "moments": self.moments.state_dict(),

@@ -33,6 +33,8 @@ def class_indices(target: Any, scores: Tensor) -> Tensor:
         )
     target = target.reshape(len(target))
     if target.is_floating_point() and (target != target.round()).any():
+        if target.isnan().any():
+            raise HumbleError("A label is NaN. Leave such rows out, or give them a number and set ignore_index to it.")
         raise HumbleError('The targets are not whole numbers. For regression, declare output="mean" or a sibling.')
     target = target.long()
     lowest, highest = map(int, target.aminmax()) if len(target) else (0, 0)

@@ -174,7 +174,9 @@ def weights_changed(sample: Mapping[str, Tensor], module: nn.Module) -> bool:
 
 
 def _same_memory(first: Tensor, second: Tensor) -> bool:
-    return first.numel() >= SHARED_FROM and first.device == second.device and first.data_ptr() == second.data_ptr()
+    if first.numel() < SHARED_FROM or is_lazy(second):
+        return False
+    return first.device == second.device and first.data_ptr() == second.data_ptr()
 
 
 def _differences(weights: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> dict[str, str]:
@@ -182,7 +184,7 @@ def _differences(weights: Mapping[str, Tensor], live: Mapping[str, Tensor]) -> d
     for name, tensor in weights.items():
         if name not in live:
             faults[name] = f"the module lacks {name}"
-        elif live[name].shape != tensor.shape:
+        elif not is_lazy(live[name]) and live[name].shape != tensor.shape:
             shapes = f"{tuple(live[name].shape)} in the module and {tuple(tensor.shape)} in the weights"
             faults[name] = f"{name} has shape {shapes}"
     return faults

@@ -167,6 +167,8 @@ class Predictor(nn.Module, Savable):
     def _as_inputs(self, args: tuple[Inputs, ...], kwargs: dict[str, Inputs]) -> Inputs:
         """Arguments may come by position or by name, whichever way calibration saw them."""
         layout = self.inputs.layout
+        while len(args) > (len(layout) if isinstance(layout, tuple) else 1) and args[-1] is None:
+            args = args[:-1]
         seen_by_name = isinstance(layout, dict) and not is_tensor_slot(layout)
         if not kwargs and (not seen_by_name or isinstance(args[0], Mapping)):
             return args[0] if len(args) == 1 else args

@@ -112,7 +112,10 @@ def fit_mixture(predictor: Predictor, rows: Mixture) -> None:
     else:
         asked = None
         notes += _fit_risk_gate(predictor, tuning, held_out, aims.max_risk, aims.confidence)
-    achieved = float(predictor.decide(rows).deferred.double().mean())
+    prediction = predictor.decide(rows)
+    achieved = float(prediction.deferred.double().mean())
+    errors = task.row_values(prediction, rows["target"])["error"].double()
+    errors = errors[errors.isfinite()]
     if asked is not None and abs(achieved - asked) > min(0.05, max(0.01, 1 / count)):
         notes.append(
             f"The gate defers {achieved:.1%} of the {count} calibration rows, not {asked:.1%}: scores are tied, "
@@ -127,6 +130,7 @@ def fit_mixture(predictor: Predictor, rows: Mixture) -> None:
         "confidence": aims.confidence,
         "guaranteed": promises(task, aims) and predictor.threshold > -math.inf,
         "notes": notes,
+        "error": {"mean": float(errors.mean()), "std": float(errors.std(correction=0)) if len(errors) else 0.0},
     }
 
 

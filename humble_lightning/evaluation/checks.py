@@ -30,10 +30,28 @@ def _model(results: Results, beats_chance: bool) -> Iterator[tuple[str, str]]:
     if min(bad.sum(), (~bad).sum()) >= LEAST_ERRORS and (separation := auroc(rows["score"], bad)).low <= 0.5:
         message = f"The score is not shown to separate errors from right answers (AUROC {separation.value:.2f})"
         yield "score", f"{message}, so deferring by it may be no better than deferring at random."
+    if _unlike_calibration(results):
+        figures = f"{rows['error'].nanmean():.3g} here and {results.summary['calibration']['error']['mean']:.3g} there"
+        message = (
+            f"These rows are unlike the calibration rows: the {results.summary['error_name'].lower()} is {figures}"
+        )
+        yield "calibration", f"{message}. The gate, the intervals and any guarantee do not carry over."
     for name, condition in results.conditions.items():
         if count := condition["invalid"]:
             message = f"{count} of {condition['rows']} {name} rows gave outputs that are not finite."
             yield "invalid", f"{message} They count as deferred and wrong, and are left out of the means and the ECE."
+
+
+def _unlike_calibration(results: Results) -> bool:
+    """Whether one mean error is twice the other, by far more than noise."""
+    fitted = results.summary["calibration"] or {}
+    errors = results.rows["clean"]["error"].double()
+    errors = errors[errors.isfinite()]
+    if "error" not in fitted or min(len(errors), fitted["rows"]) < LEAST_ERRORS:
+        return False
+    lower, higher = sorted((float(errors.mean()), fitted["error"]["mean"]))
+    spread = max(float(errors.std()), fitted["error"]["std"])
+    return higher > 2 * lower and higher - lower > 4 * spread * (1 / len(errors) + 1 / fitted["rows"]) ** 0.5
 
 
 def _attacks(results: Results, masked_rows: list[bool]) -> Iterator[tuple[str, str]]:

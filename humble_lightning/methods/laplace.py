@@ -282,6 +282,11 @@ class _MeanHead(Head):
 _HEADS: dict[str, type[Head]] = {"categorical": _LogitHead, "gaussian": _MeanHead}
 
 
+def _is_linear(layer: nn.Module) -> bool:
+    """By name, since PyTorch Geometric's Linear does not derive from torch's."""
+    return any(kind.__name__ == "Linear" for kind in type(layer).__mro__) and hasattr(layer, "bias")
+
+
 def find_head(network: Network, task: Task, inputs: Inputs, name: str | None = None) -> Head:
     """The layer called ``name``, or else the last Linear layer to run that gives the prediction."""
     if task.likelihood not in _HEADS:
@@ -290,7 +295,7 @@ def find_head(network: Network, task: Task, inputs: Inputs, name: str | None = N
     inputs = architecture.batch(inputs).sample(8)
     layers = architecture.layers()
     order = architecture.layers_in_call_order(inputs)
-    linear = [each for each in order if isinstance(layers[each], nn.Linear) and order.count(each) == 1]
+    linear = [each for each in order if _is_linear(layers[each]) and order.count(each) == 1]
     for candidate in reversed(linear):
         if name in (None, candidate):
             head = _HEADS[task.likelihood](network, task, candidate, inputs)

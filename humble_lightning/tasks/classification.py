@@ -86,8 +86,8 @@ class Classification(Task):
         return cls(output, aims.conformal, names, temperature, ignore_index=ignore_index)
 
     def explains(self, outputs: Tensor, target: Any, scored: Scored) -> bool:
+        class_indices(self.filled(target), draw_log_probs(outputs[None])[0])
         own = draw_log_probs(outputs[None], self.output)[0]
-        class_indices(self.filled(target), own)
         if scored.values.numel() not in (len(own), own.numel()):
             return False
         values = scored.values.reshape(len(own), -1)

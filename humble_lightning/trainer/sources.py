@@ -33,12 +33,33 @@ class Sources:
         self.architecture = architecture
         self.given_calibration = calibration
         self.given_training = training
+        #: Whether the fit's own rows are in another form than the test rows, such as with scaled targets.
+        self.fit_rows_differ = False
         self.owner: Any = getattr(trainer, "datamodule", None) or trainer.lightning_module
 
     @property
     def calibrates_on_validation(self) -> bool:
         """Whether there are no rows for calibration alone."""
         return self.given_calibration is None and not hasattr(self.owner, "calibration_dataloader")
+
+    def check_form(self, training: bool) -> None:
+        """Refuses the fit's own rows where they differ in form: for calibration, and if asked, for ``training``."""
+        if not self.fit_rows_differ:
+            return
+        validation = [
+            getattr(each, "dataset", each) for each in each_loader(internals.fit_loaders(self.trainer, "val"))
+        ]
+        given = getattr(self.given_calibration, "dataset", self.given_calibration)
+        needed = (
+            ["calibration=loader"] if self.calibrates_on_validation or any(given is each for each in validation) else []
+        )
+        needed += ["training=loader"] if training and self.given_training is None else []
+        if needed:
+            raise HumbleError(
+                "The module validates with some layers in training mode, so the rows of its fit are in another form "
+                "than its test rows, such as with scaled targets. Pass rows in the form of the test rows: "
+                f"UncertaintyMonitor({', '.join(needed)})."
+            )
 
     @functools.cached_property
     def calibration(self) -> Any:
@@ -57,6 +78,7 @@ class Sources:
     @functools.cached_property
     def training(self) -> Any:
         """The loader that was given, else the fit's own."""
+        self.check_form(training=True)
         loaders = each_loader(self.given_training) or self._fit_loaders("train")
         if len(loaders) != 1:
             raise HumbleError(

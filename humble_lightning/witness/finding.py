@@ -43,7 +43,7 @@ class Finding:
         shown = {name: value for name, value in adapter.settings().items() if name not in ("task", "output_kind")}
         if shown.get("ignore_index") == -100:  # torch's default
             del shown["ignore_index"]
-        settings = [f"{name}={'a function' if callable(value) else repr(value)}" for name, value in shown.items()]
+        settings = [f"{name}={_in_words(value)}" for name, value in shown.items()]
         details = f", with {', '.join(settings)}" if settings else ""
         description = f"{type(module).__name__} gives {task.output} for {task.kind}{details}."
         return {"description": description, "checked": self.checked}
@@ -110,17 +110,24 @@ class _Inquiry:
         self.last_result = trace.last_result
         # A prediction that was made from its own target is not what would be deployed.
         self.scorings = [each for each in trace.scorings if each.target.fields & ~each.prediction.fields]
-        self.refusal: HumbleError | None = None
+        self.refusals: dict[str, HumbleError] = {}
 
     def conclude(self, allow_own_modes: bool) -> Finding:
         search = self._explain_scorings if self.scorings else self._explain_calls
         try:
             return search()
         except HumbleError:
-            if not (allow_own_modes and any(layer.training for layer in self.trace.module.modules())):
+            if not any(layer.training for layer in self.trace.module.modules()):
                 raise
         self.replay.keep_modes = True
-        return dataclasses.replace(search(), own_modes=True)
+        finding = dataclasses.replace(search(), own_modes=True)
+        if not allow_own_modes:
+            raise HumbleError(
+                f"{self.name}'s step runs with some layers in training mode, where they compute something else, and a "
+                "Predictor runs all in evaluation mode. Use a step that does too, such as the test step, or pass "
+                "adapter=Adapter(check=False)."
+            )
+        return finding
 
     def _explain_scorings(self) -> Finding:
         path, target = self._target()
@@ -222,11 +229,12 @@ class _Inquiry:
             outputs = outputs.reshape(1, -1) if outputs.ndim < 2 else outputs
             target = torch.atleast_1d(target)
         try:
+            explained = task.explains(outputs, target, scored)
             task.check_outputs(outputs, route.squashed)
-            return task.explains(outputs, target, scored)
+            return explained
         except HumbleError as error:
             if scored.values.numel() == outputs.numel() and nearly_equal(scored.values.flatten(), outputs.flatten()):
-                self.refusal = self.refusal or error
+                self.refusals.setdefault(task.kind, error)
             return False
 
     def _best(self, answers: list[_Answer]) -> _Answer:
@@ -270,8 +278,8 @@ class _Inquiry:
         return any(seen.layer is sample.layer and nearly_equal(sample.values, seen.values) for seen in self.samples)
 
     def _stop(self, scoring: Scoring, path: Path | None) -> NoReturn:
-        if self.refusal is not None:
-            raise self.refusal
+        if self.refusals:  # the step scores a plain result, which no task can take
+            raise HumbleError("\n".join(f"As {kind}: {error}" for kind, error in self.refusals.items()))
         paired = scoring.variance is not None
         predictions = [scoring.prediction, scoring.variance] if scoring.variance else [scoring.prediction]
         target = scoring.target if path is None else path
@@ -289,6 +297,12 @@ class _Inquiry:
             f"{self.name}'s step {fault}, so the figures would not be the step's. Give the monitor this line:\n\n"
             f"    {line}\n\nIf the difference is meant, add check=False to the adapter.{failure}"
         )
+
+
+def _in_words(setting: Any) -> str:
+    if callable(setting):
+        return "a function"
+    return "the whole batch" if setting == () else repr(setting)
 
 
 def _settings_line(adapter: Adapter) -> str:

@@ -80,14 +80,22 @@ def test_scaled_validation_rows_cannot_calibrate():
         fit_and_test(regressor(scaler), splits)
 
 
-@pytest.mark.xfail(strict=True, reason="Laplace takes the gap between the two scales for noise")
+def test_scaled_rows_that_are_passed_by_hand_are_refused_or_pointed_out():
+    splits, scaler = scaled_datasets()
+    scaled = data.build_dataloader(splits[1], 40, shuffle=False)
+    with pytest.raises(HumbleError, match="calibration=loader"):
+        fit_and_test(regressor(scaler), splits, calibration=scaled)
+    watch = monitor(calibration=scaled)
+    trainer(watch).test(regressor(scaler), data.build_dataloader(splits[2], 30, shuffle=False), verbose=False)
+    assert any("unlike the calibration rows" in warning for warning in watch.results[0].warnings)
+
+
 def test_scaled_training_rows_cannot_serve_a_method():
     splits, scaler = scaled_datasets()
     with pytest.raises(HumbleError, match="training=loader"):
         fit_and_test(regressor(scaler), splits, Laplace(8), calibration=unscaled_rows()["calibration"])
 
 
-@pytest.mark.xfail(strict=True, raises=HumbleError, reason="arguments that are None are not dropped")
 def test_predictor_takes_the_call_of_the_step():
     splits = datasets(lambda value: value > 59)
     watch, _ = fit_and_test(classifier(), splits)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torchmetrics import Accuracy
 
-from humble_lightning import DeepEnsemble, HumbleError, Laplace, MCDropout
+from humble_lightning import DeepEnsemble, Laplace, MCDropout
 from tests.helpers import fit_and_test
 from tests.projects import checks
 from tests.projects.geometric import pyg
@@ -100,7 +100,6 @@ def test_sampled_ensemble_is_gated_and_reloads(project, sampler):
     checks.assert_sampled_ensemble_works(monitor, logged, project(), project.arguments(data), data.y)
 
 
-@pytest.mark.xfail(strict=True, raises=HumbleError, reason="PyTorch Geometric's Linear is not torch's")
 def test_laplace_takes_the_librarys_own_head():
     module = TakesTensors()
     module.lin = pyg.nn.MLP([16, 16, 3])
@@ -116,7 +115,6 @@ class InfersItsWidth(TakesData):
         self.conv1 = pyg.nn.SAGEConv(-1, 16)
 
 
-@pytest.mark.xfail(strict=True, raises=RuntimeError, reason="a fresh module's lazy weights have no shape")
 def test_lazy_layers_reload():
     monitor, logged = fit_and_test(module=InfersItsWidth(), data=Rings())
     data = pyg.data.Batch.from_data_list(rings(101, 3))
