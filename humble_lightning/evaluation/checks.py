@@ -31,10 +31,9 @@ def _model(results: Results, beats_chance: bool) -> Iterator[tuple[str, str]]:
         message = f"The score is not shown to separate errors from right answers (AUROC {separation.value:.2f})"
         yield "score", f"{message}, so deferring by it may be no better than deferring at random."
     if _unlike_calibration(results):
+        name = results.summary["error_name"].lower()
         figures = f"{rows['error'].nanmean():.3g} here and {results.summary['calibration']['error']['mean']:.3g} there"
-        message = (
-            f"These rows are unlike the calibration rows: the {results.summary['error_name'].lower()} is {figures}"
-        )
+        message = f"These rows are unlike the calibration rows: the {name} is {figures}"
         yield "calibration", f"{message}. The gate, the intervals and any guarantee do not carry over."
     for name, condition in results.conditions.items():
         if count := condition["invalid"]:

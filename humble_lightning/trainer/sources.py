@@ -46,14 +46,12 @@ class Sources:
         """Refuses the fit's own rows where they differ in form: for calibration, and if asked, for ``training``."""
         if not self.fit_rows_differ:
             return
-        validation = [
-            getattr(each, "dataset", each) for each in each_loader(internals.fit_loaders(self.trainer, "val"))
-        ]
-        given = getattr(self.given_calibration, "dataset", self.given_calibration)
-        needed = (
-            ["calibration=loader"] if self.calibrates_on_validation or any(given is each for each in validation) else []
-        )
-        needed += ["training=loader"] if training and self.given_training is None else []
+        validation = map(_dataset_of, each_loader(internals.fit_loaders(self.trainer, "val")))
+        needed = []
+        if self.calibrates_on_validation or any(each is _dataset_of(self.given_calibration) for each in validation):
+            needed.append("calibration=loader")
+        if training and self.given_training is None:
+            needed.append("training=loader")
         if needed:
             raise HumbleError(
                 "The module validates with some layers in training mode, so the rows of its fit are in another form "
@@ -133,3 +131,7 @@ class Sources:
             owner.trainer = self.trainer  # type: ignore[assignment]
         owner.setup("fit")
         return owner
+
+
+def _dataset_of(loader: Any) -> Any:
+    return getattr(loader, "dataset", loader)
