@@ -3,16 +3,17 @@
 import logging
 import weakref
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from humble_lightning.callbacks.method import Context, compose, methods_of
+from humble_lightning.callbacks.method import Context, Method, compose, methods_of
 from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.digests import digest
-from humble_lightning.core.network import Network, weight_sample, weights_changed
+from humble_lightning.core.network import Network, samples_differ, weight_sample
 from humble_lightning.core.predictor import Predictor, Score
 from humble_lightning.core.randomness import own_randomness
 from humble_lightning.errors import HumbleError
@@ -74,7 +75,7 @@ class Builder:
         """Takes the weights as they are at this moment."""
         announce(trainer, finding)
         module = trainer.lightning_module
-        swapped = weights_changed(self._trained_weights, module)
+        swapped = samples_differ(self._trained_weights, weight_sample(module))
         architecture = Architecture(module, finding.adapter, task_for(finding.adapter).paired)
         # Weights that a hook has swapped in will be swapped out again.
         return Subject(finding, Network.snapshot(architecture, share_frozen=not swapped), swapped)
@@ -104,7 +105,7 @@ def _calibrated(subject: Subject, sources: Sources, monitor: Any) -> Predictor:
     aims = monitor.aims
     record = monitor.record
     names = monitor.names
-    network = subject.network
+    network, methods, notes = _as_fitted(sources.trainer, subject.network)
     architecture = sources.architecture = network.architecture
     check_same_classes(record.classes, [sources.calibration], "calibration")
     first, transferred = peek(sources.transferred(sources.calibration), "calibration")
@@ -114,28 +115,55 @@ def _calibrated(subject: Subject, sources: Sources, monitor: Any) -> Predictor:
     task = task_for(subject.finding.adapter, aims)
     inputs = architecture.split(first).inputs
     outputs = inspect_network(architecture, task, inputs, network.weights)
-    notes: list[str] = []
     if names is None:
-        names, notes = fitting_names(sources.owner, sources.calibration, record.classes, task.name_count(outputs))
+        names, unfitting = fitting_names(sources.owner, sources.calibration, record.classes, task.name_count(outputs))
+        notes += unfitting
     generator = torch.Generator().manual_seed(0)
-    context = Context(inputs, task, generator, sources, promises(task, aims), subject.swapped)
-    draws = compose(methods_of(sources.trainer), network, context)
+    context = Context(inputs, task, generator, sources, promises(task, aims), subject.swapped, notes)
+    draws = compose(methods, network, context)
     if context.tuned:  # a loader that a method has read since cannot be gone on with
         transferred = sources.transferred(sources.calibration)
     info = {
         "input_format": getattr(sources.owner, "input_format", None),
         "adapter": subject.finding.summary(architecture.module),
+        "methods": [type(method).__name__ for method in methods],
         "method_tuned": context.tuned,
     }
     uncalibrated = Predictor(draws, task, monitor.score, aims=aims, info=info).to(network.reference.device)
     predictor = calibrate(uncalibrated, transferred, names=names)
-    predictor.info["calibration"]["notes"] += notes + _check_rows(predictor, sources, record, monitor.trust_split)
+    predictor.info["calibration"]["notes"] += [*dict.fromkeys(notes)] + _check_rows(
+        predictor, sources, record, monitor.trust_split
+    )
     return predictor
+
+
+def _as_fitted(trainer: Trainer, network: Network) -> tuple[Network, list[Method], list[str]]:
+    """Where a method's state is from before it began, a later checkpoint stands in, or the method is left out."""
+    methods = methods_of(trainer)
+    notes = []
+    for method in methods_of(trainer):
+        if (reason := method.not_ready()) is None:
+            continue
+        name = type(method).__name__
+        if (later := method.later_checkpoint(trainer)) is None:
+            methods = [other for other in methods if other.state_key != method.state_key]
+            notes.append(f"{reason} These figures are without {name}.")
+            continue
+        path, checkpoint = later
+        network = network.with_state(checkpoint["state_dict"])
+        methods = [other.with_state_of(checkpoint) for other in methods]
+        notes.append(
+            f"The checkpoint that was loaded is from before {name} began. The Predictor is made from the end of the "
+            f"same fit instead: step {checkpoint['global_step']}, in {Path(path).name}. Your step's own figures are "
+            "those of the loaded checkpoint."
+        )
+    return network, methods, notes
 
 
 def _check_rows(predictor: Predictor, sources: Sources, record: FitRecord, trust_split: bool) -> list[str]:
     rows = predictor.calibration_rows
-    if sources.calibrates_on_validation and not trust_split:
+    comparable = not (record.from_version_1 and predictor.draws.network.architecture.traits.padding)
+    if sources.calibrates_on_validation and comparable and not trust_split:
         record.check_same_validation(rows)
     notes = record.check(rows, "calibration", trust_split)
     outcome = predictor.info["calibration"]

@@ -32,9 +32,11 @@ class DeepEnsemble(Method):
     Args:
         members: The number of members, your own module among them.
         checkpoints: Those of separate fits, to make an ensemble of without training.
-        reinit: What is fresh in a member. ``auto`` calls the module's own ``reset_parameters`` if it has one, and is
-            ``last`` otherwise: the last layer only. ``all`` resets every trainable layer.
-        callbacks: Callbacks for the other members, besides this package's methods.
+        reinit: What is fresh in a member. ``auto`` calls the module's own ``reset_parameters`` if it has one; else it
+            renews the last layer and every layer that is untrained. ``last`` renews the last only, and ``all`` every
+            trainable layer.
+        callbacks: Callbacks for the other members, besides this package's methods and those of Lightning's
+            own that change training.
         devices: GPU indices or device names to spread the members over. The Trainer's own by default.
         threads: CPU threads for each member. An equal share by default.
         seed: What the members' seeds derive from. The run's own seed by default.
@@ -112,17 +114,22 @@ class DeepEnsemble(Method):
             return
         if self.checkpoints is not None:
             raise HumbleError("DeepEnsemble(checkpoints=...) trains nothing. Use it with trainer.test or predict.")
-        if not trainer.global_step:
-            self.load_state(None)
         internals.hear_sigterm_alone(self.undo, trainer)
         worker_context()  # its imports overlap with the rest of the set-up
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (trainer.ckpt_path or trainer.global_step) and not self.seeds:
+    def on_weights_ready(self, trainer: Trainer, module: LightningModule, loaded: bool) -> None:
+        super().on_weights_ready(trainer, module, loaded)
+        if trainer.state.fn != "fit":
+            return
+        if not loaded and not (trainer.global_step and self.belongs_to(module)):
+            self.forget()
+        if (loaded or trainer.global_step) and not self.seeds:
             raise HumbleError(
                 "This run resumes a fit that had no ensemble, so the other members have nothing to resume. Load the "
                 "weights with load_from_checkpoint, and start a new fit without ckpt_path."
             )
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         seed = trainer.strategy.broadcast(torch.initial_seed() if self.seed is None else self.seed)
         self.seeds = self.seeds or member_seeds(seed, self.members)
         devices = hosted(

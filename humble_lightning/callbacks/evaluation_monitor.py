@@ -19,7 +19,7 @@ from humble_lightning.evaluation import Results
 from humble_lightning.evaluation.evaluator import Evaluator, unfamiliar_rows
 from humble_lightning.evaluation.leaks import check_test_rows, shared_rows
 from humble_lightning.files import writable
-from humble_lightning.trainer.loaders import each_loader
+from humble_lightning.trainer.loaders import drops_rows, each_loader, row_total
 from humble_lightning.trainer.names import check_same_classes
 from humble_lightning.trainer.ranks import Shard
 from humble_lightning.trainer.witnessing import declared, known_finding, rehearsed
@@ -44,7 +44,8 @@ class EvaluationMonitor:
         self._folder = self._wanted_folder()
         check_same_classes(monitor.record.classes, loaders, "test" if trainer.testing else "validation")
         builder.note_situation(trainer, monitor)
-        self._shards = [Shard(trainer, loader) for loader in each_loader(loaders)]
+        self._loaders = each_loader(loaders)
+        self._shards = [Shard(trainer, loader) for loader in self._loaders]
         self._adapters: dict[int, Adapter] = {}
         self._subject: Subject | None = None
         self._evaluators: list[Evaluator] = []
@@ -78,7 +79,7 @@ class EvaluationMonitor:
     def results(self, step: int) -> list[Results]:
         """Each loader's, over all ranks."""
         trainer = self.trainer
-        name = self.monitor.name or publishing.describe(trainer)
+        name = self.monitor.name or publishing.describe(trainer, self._prepared()[0].predictor.info["methods"])
         found = []
         for number, (evaluator, shard) in enumerate(zip(self._prepared(), self._shards, strict=True)):
             tallies = shard.gather(trainer, evaluator.tally())
@@ -86,6 +87,7 @@ class EvaluationMonitor:
             about = {"name": f"{name}, loader {number}" if len(self._shards) > 1 else name, "stage": self.stage}
             results = evaluator.results(others, self._unfamiliar, step=step, **about, **self.monitor.about)
             results.warn("overlap", self._overlaps(results.fingerprints, evaluator.predictor.calibration_rows))
+            results.warn("rows", self._dropped_rows(number))
             found.append(results)
         return found
 
@@ -125,6 +127,16 @@ class EvaluationMonitor:
                 self._unfamiliar = unfamiliar_rows(predictor, unfamiliar_batches(trainer, predictor, monitor.ood))
         self._evaluators = [Evaluator(predictor, monitor.attacks, monitor.shifts) for _ in self._shards]
         return self._evaluators
+
+    def _dropped_rows(self, number: int) -> list[str]:
+        trainer = self.trainer
+        loader = self._loaders[number]
+        batches = (trainer.num_test_batches if trainer.testing else trainer.num_val_batches)[number]  # type: ignore[index]
+        total = row_total(loader)
+        seen = sum(self._shards[number].gather(trainer, self._shards[number].seen))
+        if total is None or seen >= total or not drops_rows(loader) or batches < len(loader):
+            return []
+        return [f"{total - seen} of the {total} rows were not evaluated, since the loader drops its last batch."]
 
     def _overlaps(self, rows: Tensor, calibration: Tensor) -> list[str]:
         trusted = self.monitor.trust_split

@@ -16,7 +16,7 @@ from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation import Shift
 from humble_lightning.evaluation.leaks import FitRecord
 from humble_lightning.trainer import internals
-from humble_lightning.trainer.loaders import each_loader
+from humble_lightning.trainer.loaders import each_loader, parts_of
 from humble_lightning.trainer.names import check_same_classes, numbered_classes
 from humble_lightning.trainer.sources import Sources
 from humble_lightning.trainer.witnessing import announce, finding_in_fit, probe_in_fit
@@ -49,8 +49,9 @@ class FitMonitor:
             self._first_epoch = trainer.current_epoch
             self._begin(record, batch)
         if trainer.current_epoch == self._first_epoch and self._architecture is not None:
-            with suppress(HumbleError):  # training batches may have a form of their own
-                record.add_training(self._architecture.split(batch), trainer.world_size)
+            for part in parts_of(batch, self._training_loaders):
+                with suppress(HumbleError):  # training batches may have a form of their own
+                    record.add_training(self._architecture.split(part), trainer.world_size)
 
     def start_validation(self) -> None:
         """Begins a validation, or the sanity check."""
@@ -84,6 +85,7 @@ class FitMonitor:
     def _begin(self, record: FitRecord, batch: Any) -> None:
         self._accept(finding_in_fit(self.trainer))
         loaders = each_loader(internals.fit_loaders(self.trainer, "train"))
+        self._training_loaders = len(loaders)
         record.begin(numbered_classes(loaders[0]) if loaders else None)
         check_same_classes(record.classes, internals.fit_loaders(self.trainer, "val"), "validation")
         check_same_classes(record.classes, self.sources.given_calibration, "calibration")

@@ -4,7 +4,7 @@ from humble_lightning.callbacks.method import Context, Method
 from humble_lightning.core.draws import Draws
 from humble_lightning.core.network import Network
 from humble_lightning.errors import check_count
-from humble_lightning.methods.mc_dropout import dropout_draws, dropout_row_axes
+from humble_lightning.methods.mc_dropout import dropout_draws, find_dropout
 from humble_lightning.trainer.witnessing import Probe
 
 
@@ -20,7 +20,7 @@ class MCDropout(Method):
         self.samples = check_count("samples", samples, 2)
 
     def draws(self, network: Network, context: Context) -> Draws:
-        return dropout_draws(network, context.inputs, self.samples, context.generator)
+        return dropout_draws(network, context.inputs, self.samples, context.generator, context.notes)
 
     def check_before_training(self, probe: Probe) -> None:
-        dropout_row_axes(probe.architecture, probe.inputs)
+        find_dropout(probe.architecture, probe.inputs)

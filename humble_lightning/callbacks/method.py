@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -23,7 +24,7 @@ from humble_lightning.methods.variational import variational_layers
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.callback import HumbleCallback
 from humble_lightning.trainer.sources import Sources
-from humble_lightning.trainer.witnessing import Probe, probe_in_fit
+from humble_lightning.trainer.witnessing import Declarations, Probe, probe_in_fit
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Context:
         sources: The training data, through ``training_batches(rows)`` and ``training_rows()``.
         reserved: Whether most calibration rows are reserved for a guarantee.
         swapped: Whether the project's hooks have put other weights in place of the trained ones.
+        notes: Takes what the user should be told, which the report shows.
         inner: The methods that an ensemble applies to each of its members.
     """
 
@@ -46,6 +48,7 @@ class Context:
     sources: Sources
     reserved: bool
     swapped: bool = False
+    notes: list[str] = field(default_factory=list)
     inner: Sequence[Method] = ()
     # A list, so that the copies made for an ensemble's members share it.
     _tuned: list[bool] = field(default_factory=list)
@@ -90,6 +93,14 @@ class Method(HumbleCallback):
     def check_before_training(self, probe: Probe) -> None:
         """Refuses a network that the method cannot serve, before a fit's first step and not after its last."""
 
+    def not_ready(self) -> str | None:
+        """Why its state, though of a fit with this method, gives no draws yet."""
+        return None
+
+    def later_checkpoint(self, trainer: Trainer) -> tuple[Path, dict[str, Any]] | None:
+        """If it is not ready: the path and content of a checkpoint of the same fit in which it is."""
+        return None
+
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments that are kept as attributes."""
         return {name: getattr(self, name) for name in signature_of(type(self)).names if hasattr(self, name)}
@@ -106,14 +117,28 @@ class Method(HumbleCallback):
                 "one. DeepEnsemble combines with any of the others."
             )
 
+    def on_weights_ready(self, trainer: Trainer, module: LightningModule, loaded: bool) -> None:
+        super().on_weights_ready(trainer, module, loaded)
+        if trainer.state.fn != "fit" and not self.belongs_to(module):
+            name = type(self).__name__
+            raise HumbleError(
+                f"{name}'s state is of other weights than this module has: it was fitted with another module, or this "
+                f"one has been trained or changed since. Pass the ckpt_path of its fit with {name}, or fit again."
+            )
+
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if self._checked or type(self).check_before_training is Method.check_before_training:
+        if self._checked:
             return
         self._checked = True
-        if (probe := probe_in_fit(trainer, batch)) is not None:
-            with own_randomness(pl_module.device), trainer.precision_plugin.forward_context():
-                self.check_before_training(probe)
+        checks_network = type(self).check_before_training is not Method.check_before_training
+        reads_rows = self.reads_training_rows(pl_module)
+        if not (checks_network or reads_rows) or (probe := probe_in_fit(trainer, batch)) is None:
+            return
+        with own_randomness(pl_module.device), trainer.precision_plugin.forward_context():
+            self.check_before_training(probe)
+            for monitor in internals.callbacks(trainer, Declarations) if reads_rows else ():
+                Sources(trainer, probe.architecture, training=monitor.training).check_training()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(trainer, pl_module, checkpoint)

@@ -21,6 +21,7 @@ from humble_lightning.core.aims import Aims, Conformal, as_conformal
 from humble_lightning.core.plain import plain
 from humble_lightning.core.predictor import Predictor, Score, check_score
 from humble_lightning.core.randomness import own_randomness
+from humble_lightning.deployment.predictor_file import load_predictor
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation import Results, Shift
 from humble_lightning.evaluation.conditions import as_attacks, as_shifts
@@ -144,28 +145,44 @@ class UncertaintyMonitor(Predicting):
 
     def load_state(self, state: dict[str, Any] | None) -> None:
         self.record = FitRecord(**state["record"] if state else {})
+        self.record.from_version_1 = bool(state and state.get("version") == 1) or self.record.from_version_1
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         check_methods_present(checkpoint, methods_of(trainer))
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
         self._checkpoint_step = checkpoint.get("global_step")
-        self._builder.note_weights(pl_module)
+
+    def on_weights_ready(self, trainer: Trainer, module: LightningModule, loaded: bool) -> None:
+        super().on_weights_ready(trainer, module, loaded)
+        self._check_settings(trainer, declared(trainer))
+        self._builder.note_weights(module)
+
+    def outcome(self, trainer: Trainer) -> dict[str, Any]:
+        tested = trainer.state.fn in ("test", "validate") and self.folder is not None
+        return super().outcome(trainer) | {"tested": (self.results, self.folder) if tested else None}
+
+    def take_outcome(self, trainer: Trainer, outcome: dict[str, Any]) -> None:
+        super().take_outcome(trainer, outcome)
+        self._builder.release()
+        if outcome["tested"] is not None:
+            self.results, folder = outcome["tested"]
+            self.folder = folder
+            if (path := folder / "predictor.pt").exists():  # not on the other nodes of a cluster
+                self._builder.predictor = load_predictor(path, trainer.lightning_module, self.adapter)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._check_settings(trainer, declared(trainer))
         for path in (self.ood, *(attack.source for attack in self.attacks if isinstance(attack, TransferPGD))):
             if isinstance(path, str | Path):
                 existing(path, "file")
         self._checkpoint_step = None
-        self._builder.note_weights(pl_module)
         self._run = None
         self.undo.callback(setattr, self, "_run", None)
         if stage != "predict":
             self._builder.release()
             publishing.lay_out(trainer, self)
         if stage == "fit":
-            self.load_state(None)
+            self.forget()
             check = functools.partial(self._check_settings, trainer)
             self._run = FitMonitor(self.sources(trainer), check, [*self.attacks, *self.shifts])
 

@@ -17,9 +17,9 @@ from humble_lightning.trainer.witnessing import declared, known_finding
 log = logging.getLogger(__name__)
 
 
-def describe(trainer: Trainer) -> str:
+def describe(trainer: Trainer, methods: Sequence[str]) -> str:
     """A run's name by default: its module and its methods."""
-    return " + ".join(type(part).__name__ for part in (trainer.lightning_module, *methods_of(trainer)))
+    return " + ".join([type(trainer.lightning_module).__name__, *methods])
 
 
 def numbered(scalars: dict[str, float], loader: int, loaders: int) -> dict[str, float]:
@@ -36,7 +36,7 @@ def lay_out(trainer: Trainer, monitor: Any) -> None:
     # Capitals sort first, and TensorBoard shows the first five.
     own = {
         "Name": monitor.name or "",
-        "Method": describe(trainer),
+        "Method": describe(trainer, [type(method).__name__ for method in methods_of(trainer)]),
         "Score": getattr(monitor.score, "name", monitor.score) or "default",
         "Gate": f"risk {aims.max_risk:g}" if aims.max_risk else f"defer {aims.share:g}",
         "Temperature": aims.temperature,

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from humble_lightning.callbacks.method import Context, Method
 from humble_lightning.core.architecture import Architecture
@@ -16,16 +18,18 @@ from humble_lightning.core.isolation import patch
 from humble_lightning.core.network import Network
 from humble_lightning.core.plain import plain
 from humble_lightning.core.trees import Inputs
-from humble_lightning.core.twins import layer_of, used_parameters
+from humble_lightning.core.twins import layer_of, read_directly, used_parameters
 from humble_lightning.errors import HumbleError, check_count, check_positive
 from humble_lightning.methods.variational import (
     DEFAULT_SAMPLES,
     INITIAL_STD,
     make_deterministic,
     make_variational,
+    silence,
     variational_draws,
     variational_layers,
 )
+from humble_lightning.trainer import internals
 from humble_lightning.trainer.elbo import training_rows, with_kl
 from humble_lightning.trainer.witnessing import Probe
 
@@ -85,10 +89,15 @@ class Variational(Method):
                 "Under manual optimisation the KL term cannot be added for you. Add `kl_divergence(self) / "
                 "training_rows` to the loss before manual_backward, and set Variational(add_kl=False)."
             )
-        before = variational_layers(pl_module)
-        converted, skipped = make_variational(pl_module, self.layers, self.prior_std, self.initial_std)
+
+    def on_model_built(self, trainer: Trainer, module: LightningModule) -> None:
+        """Copies of the module that other callbacks have made, as to average its weights, are converted too."""
+        before = variational_layers(module)
+        converted, skipped = make_variational(module, self.layers, self.prior_std, self.initial_std)
         self._converted = [name for name in converted if name not in before]
-        if stage == "fit":
+        for copy in _copies_of(module, trainer):
+            make_variational(copy, converted, self.prior_std, self.initial_std)
+        if trainer.state.fn == "fit":
             reasons = "".join(f" Skipped {name}: {reason}." for name, reason in skipped.items())
             rank_zero_info(f"Variational layers: {', '.join(converted)}.{reasons}")
 
@@ -100,7 +109,7 @@ class Variational(Method):
         """Layers that have learnt nothing as variational ones are given back as they were."""
         super().on_exception(trainer, pl_module, exception)
         layers = variational_layers(pl_module)
-        for name in self._converted:
+        for name in layers.keys() & self._converted:
             make_deterministic(layers[name])
         self._converted = []
 
@@ -111,6 +120,11 @@ class Variational(Method):
         for name, weight in pl_module.named_parameters():
             if name.endswith("_log_std") and id(weight) not in optimised:
                 raise HumbleError(f"The optimiser lacks {name}. Build it from parameters() in configure_optimizers.")
+        self._spreads = [weight for name, weight in pl_module.named_parameters() if name.endswith("_log_std")]
+        self._set_aside: list[tuple[Tensor, Tensor]] = []
+        self.undo.callback(self._put_back)
+        for optimizer in trainer.optimizers:
+            self.undo.enter_context(optimizer.register_step_post_hook(lambda *_: self._put_back()))
         if not self.add_kl:
             return
         step = pl_module.training_step
@@ -118,6 +132,7 @@ class Variational(Method):
 
         @functools.wraps(step)
         def step_with_kl(*args: Any, **kwargs: Any) -> Any:
+            self._put_back()  # an optimiser may call its closure twice
             result: Any = step(*args, **kwargs)
             if isinstance(result, Mapping):
                 return {**result, "loss": with_kl(pl_module, result["loss"], self.kl_weight, rows)}
@@ -126,7 +141,35 @@ class Variational(Method):
         patch(self.undo, pl_module, "training_step", step_with_kl)
 
     def check_before_training(self, probe: Probe) -> None:
+        """A layer whose weights are read directly would train without noise, and then be sampled with the prior's."""
+        layers = variational_layers(probe.architecture.module)
+        inputs = probe.architecture.batch(probe.inputs).sample(2)
+        for name in read_directly(probe.architecture, inputs, layers):
+            silence(layers[name])
+            rank_zero_info(f"Skipped {name}: other code reads its weights in place of calling it.")
         _check_used(probe.architecture, probe.inputs)
+
+    @torch.no_grad()
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        """Weight decay would pull each spread towards 1. They are 0 while the optimiser steps, so it finds nothing."""
+        decayed = {
+            id(each) for group in optimizer.param_groups if group.get("weight_decay") for each in group["params"]
+        }
+        for log_std in self._spreads:
+            if id(log_std) in decayed:
+                self._set_aside.append((log_std, log_std.clone()))
+                log_std.zero_()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._put_back()  # a gradient scaler may have skipped the step
+
+    @torch.no_grad()
+    def _put_back(self) -> None:
+        while self._set_aside:
+            log_std, before = self._set_aside.pop()
+            log_std.add_(before)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
@@ -136,9 +179,16 @@ class Variational(Method):
         return hasattr(module, "own_draws")
 
 
+def _copies_of(module: LightningModule, trainer: Trainer) -> list[nn.Module]:
+    held = [value for callback in internals.callbacks(trainer) for value in vars(callback).values()]
+    parts = [part for value in held if isinstance(value, nn.Module) for part in value.modules()]
+    return [part for part in parts if type(part) is type(module) and part is not module]
+
+
 def _check_used(architecture: Architecture, inputs: Inputs) -> None:
     used = used_parameters(architecture, architecture.batch(inputs).sample(2))
-    if not variational_layers(architecture.module).keys() & set(map(layer_of, used)):
+    noisy = {name for name, layer in variational_layers(architecture.module).items() if not layer.silenced}
+    if not noisy & set(map(layer_of, used)):
         raise HumbleError(
             "The network that the step evaluates runs no variational layer, so all draws would be the same. If it is "
             "an average of the trained weights, evaluate those instead, or use SWAG, Laplace or MCDropout."

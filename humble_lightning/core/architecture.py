@@ -14,6 +14,7 @@ from torch.func import functional_call
 from humble_lightning.core import isolation
 from humble_lightning.core.adapter import Adapter
 from humble_lightning.core.batch import Batch, shared_length
+from humble_lightning.core.padding import Padding, find_padding
 from humble_lightning.core.tensors import nearly_equal
 from humble_lightning.core.trees import Inputs, map_tensors, take_rows, tensors_in
 from humble_lightning.errors import HumbleError
@@ -38,11 +39,16 @@ class Traits:
         cuttable: Whether the network runs on some of a batch's rows, cut from the first axis of its inputs.
         needs_two_rows: Whether it fails on one row or loses that axis, as with a bare ``squeeze()``.
         rank: The number of axes of its outputs.
+        padding: What marks the padding of its sequences, if it has any.
     """
 
     cuttable: bool = True
     needs_two_rows: bool = False
     rank: int | None = None
+    padding: Padding | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "padding", self.padding and Padding(*self.padding))
 
 
 class _Caller(nn.Module):
@@ -99,7 +105,7 @@ class Architecture:
 
     def batch(self, inputs: Inputs, target: Any = None, size: int | None = None) -> Batch:
         """A batch of this network's. ``size`` is the number of rows in its outputs, where that is known."""
-        return Batch.of(inputs, target, cuttable=self.traits.cuttable, size=size)
+        return Batch.of(inputs, target, cuttable=self.traits.cuttable, size=size, padding=self.traits.padding)
 
     def split(self, batch: Any) -> Batch:
         """A batch as a loader gives it, taken apart by the adapter."""
@@ -166,7 +172,8 @@ class Architecture:
             if two is not None and _has_rows(two, 2):
                 one = attempt([0])
                 single_works = one is not None and nearly_equal(one, two[:1])
-                self.traits = Traits(needs_two_rows=not single_works, rank=two.ndim)
+                padding = find_padding(self.module, inputs, self.adapter.signature(self.module).names)
+                self.traits = Traits(needs_two_rows=not single_works, rank=two.ndim, padding=padding)
             else:
                 self.traits = Traits(cuttable=False, rank=max(1, self.first_call(weights or {}, inputs).ndim))
 

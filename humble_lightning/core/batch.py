@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from humble_lightning.core.digests import digest, row_hashes, scramble
+from humble_lightning.core.padding import Padding, without_padding
 from humble_lightning.core.trees import Inputs, fields_of, take_rows, tensors_in, to_device
 from humble_lightning.errors import HumbleError
 
@@ -32,6 +33,7 @@ class Batch:
         cuttable: Whether slicing every tensor's first axis gives those rows' inputs.
         size: The number of rows that the network gives for ``inputs``, where it is known.
         kept: The positions of the rows that count, or ``None`` for all.
+        padding: What marks the padding of its sequences, if it has any.
     """
 
     inputs: Inputs
@@ -39,13 +41,22 @@ class Batch:
     cuttable: bool = False
     size: int | None = None
     kept: Tensor | None = None
+    padding: Padding | None = None
 
     @classmethod
-    def of(cls, inputs: Inputs, target: Any = None, *, cuttable: bool = True, size: int | None = None) -> Batch:
+    def of(
+        cls,
+        inputs: Inputs,
+        target: Any = None,
+        *,
+        cuttable: bool = True,
+        size: int | None = None,
+        padding: Padding | None = None,
+    ) -> Batch:
         """A batch that is cuttable if its structure agrees. ``size`` is the number of rows in its outputs."""
         length = shared_length(inputs)
         if cuttable and length is not None:
-            return cls(inputs, target, True, length)
+            return cls(inputs, target, True, length, padding=padding)
         if size is None and isinstance(target, Tensor):
             size = len(torch.atleast_1d(target))
         return cls(inputs, target, False, size)
@@ -68,7 +79,7 @@ class Batch:
     def take(self, rows: Index) -> Batch:
         """The batch of some of these rows."""
         if self.cuttable:
-            return Batch.of(*take_rows((self.inputs, self.target), rows))
+            return Batch.of(*take_rows((self.inputs, self.target), rows), padding=self.padding)
         counted = torch.arange(len(self)) if self.kept is None else self.kept
         kept = counted[rows.cpu() if isinstance(rows, Tensor) else rows]
         everything = torch.equal(kept, torch.arange(self.size or 0))
@@ -112,6 +123,8 @@ class Batch:
         """One integer for each row that counts, by which equal inputs are recognised."""
         tensors = tensors_in(self.inputs)
         if self.cuttable:
+            if self.padding and (real := self.padding.real(self.inputs)) is not None:
+                tensors = [without_padding(tensor, real) for tensor in tensors]
             return row_hashes(tensors, len(self))
         if (membership := self._membership()) is not None:
             return self.select(_graph_hashes(tensors, membership))

@@ -80,6 +80,12 @@ class Noise(nn.Module, Savable):
         """Disturbs one forward pass, calling ``touched`` as it does. ``draw`` is a tensor, maybe vectorised."""
         raise NotImplementedError
 
+    def applied_to(
+        self, inputs: Inputs, architecture: Architecture, draw: Tensor, touched: Callable[[], None]
+    ) -> AbstractContextManager:
+        """What to define in place of ``applied``, for a disturbance that must see the inputs."""
+        return self.applied(architecture, draw, touched)
+
 
 class NetworkDraws(Draws):
     """Draws that override some of a network's tensors, disturb its activations, or both.
@@ -209,7 +215,7 @@ class NetworkDraws(Draws):
         self, inputs: Inputs, draw: Tensor, overrides: dict[str, Tensor], touched: Callable[[], None] = lambda: None
     ) -> Tensor:
         architecture = self.base.architecture
-        with self.noise.applied(architecture, draw, touched) if self.noise else nullcontext():
+        with self.noise.applied_to(inputs, architecture, draw, touched) if self.noise else nullcontext():
             return architecture.call(self.base.weights | overrides, inputs)
 
     def _loop(self, inputs: Inputs, draws: Iterable[int]) -> Tensor:

@@ -76,7 +76,7 @@ class _Encoder:
             "adapter": self.encode({name: value for name, value in settings.items() if name not in functions}),
             "functions": functions,
             "paired": architecture.paired,
-            "traits": vars(architecture.traits),
+            "traits": self.encode(architecture.traits),
         }
 
 

@@ -77,6 +77,8 @@ class Perturbed:
         if self._scaled:
             values = self._original + (values - self.clean) / self._std
         moved = values.to(self._original.dtype)
+        if moved.element_size() < 4:
+            moved = _rounded_towards(self._original, moved, values)
         return map_tensors(lambda tensor: moved if tensor is self._original else tensor, self._inputs)
 
     def clip(self, values: Tensor) -> Tensor:
@@ -116,6 +118,14 @@ class Perturbed:
                 f"({low:g}, {high:g}). Declare the mean= and std= that the loader normalises with, or set bounds= "
                 "(None for unbounded)."
             )
+
+
+def _rounded_towards(clean: Tensor, rounded: Tensor, exact: Tensor) -> Tensor:
+    """Rounding to half precision could move a value further than the budget allows."""
+    with torch.no_grad():
+        too_far = (rounded.float() - clean.float()).abs() > (exact - clean.float()).abs()
+        correction = (rounded.nextafter(clean) - rounded).where(too_far, 0)
+    return rounded + correction
 
 
 def _choose_input(tensors: dict[str, Tensor], key: str | None) -> str:

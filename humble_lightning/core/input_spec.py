@@ -40,6 +40,7 @@ class InputSpec:
             shape = list(tensor.shape[1:])
             first = {"dtype": tensor.dtype, "example": shape, "shape": _fixed_axes(tensor), "pixels": tensor.ndim == 4}
             seen = self.tensors.setdefault(name, first)
+            seen["varied"] = seen.get("varied", False) or shape != seen["example"]
             sizes = zip(seen["shape"], shape, strict=False)
             seen["shape"] = [old if old == new and self.cuttable else None for old, new in sizes]
             seen["pixels"] = seen["pixels"] and tensor.is_floating_point() and _within(tensor, 0, 1)

@@ -161,16 +161,16 @@ def sampled_entries(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def weight_sample(module: nn.Module) -> dict[str, Tensor]:
-    """A few numbers of each parameter in evaluation form, for ``weights_changed``."""
+    """A few numbers of each parameter in evaluation form, for ``samples_differ``."""
     weights = Architecture(module).evaluation_weights()
-    return {name: sampled_entries([weight]) for name, weight in weights.items() if isinstance(weight, nn.Parameter)}
+    parameters = {name: weight for name, weight in weights.items() if isinstance(weight, nn.Parameter)}
+    return {name: sampled_entries([weight]).cpu() for name, weight in parameters.items()}
 
 
-def weights_changed(sample: Mapping[str, Tensor], module: nn.Module) -> bool:
-    """Whether the module has other parameters than when ``sample`` was taken, apart from their device and type."""
-    now = weight_sample(module)
-    comparable = [name for name, values in now.items() if name in sample and sample[name].shape == values.shape]
-    return not all(torch.equal(sample[name].to(now[name]), now[name]) for name in comparable)
+def samples_differ(before: Mapping[str, Tensor], now: Mapping[str, Tensor]) -> bool:
+    """Whether two samples are of other parameters, apart from their device and type."""
+    comparable = [name for name, values in now.items() if name in before and before[name].shape == values.shape]
+    return not all(torch.equal(before[name].to(now[name]), now[name]) for name in comparable)
 
 
 def _same_memory(first: Tensor, second: Tensor) -> bool:

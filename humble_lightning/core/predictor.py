@@ -15,7 +15,7 @@ from humble_lightning.core.input_spec import InputSpec, is_tensor_slot
 from humble_lightning.core.savable import Savable
 from humble_lightning.core.task import Mixture, Prediction, Task
 from humble_lightning.core.tensors import at_least_float32
-from humble_lightning.core.trees import Inputs, join_rows, map_tensors
+from humble_lightning.core.trees import Inputs, join_rows, map_tensors, tensors_in
 from humble_lightning.errors import HumbleError, check_choice
 
 # Mixing makes many passes over the outputs, so on a CPU it takes as many at a time as stay in the cache.
@@ -135,16 +135,24 @@ class Predictor(nn.Module, Savable):
         )
 
     def observe(self, inputs: Inputs) -> Mixture:
-        """All that ``decide`` needs: the mixture, and a score that has to run the network."""
+        """All that ``decide`` needs: the mixture, a score that has to run the network, and cells out of range."""
         mixture = self.mixture(inputs)
         if isinstance(self.score, Score):
             mixture[self.score.name] = self.score(self, inputs, mixture)
+        if (limits := (self.info.get("input_format") or {}).get("limits")) is not None:
+            cells = tensors_in(inputs)[0].to(self.device)
+            low, high = cells.new_tensor(limits)
+            mixture["out_of_range"] = ((cells < low) | (cells > high)).any(1)
         return mixture
 
     def decide(self, mixture: Mixture) -> Prediction:
         """The calibrated prediction, with the gate's decision. A score that is NaN is deferred."""
         score = mixture[self.score.name] if isinstance(self.score, Score) else self.task.score(self.score, mixture)
-        return self.task.predict(mixture, score, ~(score <= self.threshold))
+        if "out_of_range" not in mixture:
+            return self.task.predict(mixture, score, ~(score <= self.threshold))
+        # Far from its training rows a network is at its most confident.
+        score = score.masked_fill(mixture["out_of_range"], math.inf)
+        return self.task.predict(mixture, score, ~(score <= self.threshold) | mixture["out_of_range"])
 
     def differentiable_score(self, mixture: Mixture) -> Tensor:
         """The gate's score, or what stands in for one that has no gradient."""

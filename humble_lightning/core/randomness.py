@@ -2,11 +2,12 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 
 def random_state(device: torch.device, generators: Sequence[torch.Generator] = ()) -> dict[str, Any]:
@@ -31,6 +32,11 @@ def set_random_state(state: dict[str, Any], device: torch.device, generators: Se
         torch.get_device_module(device).set_rng_state(state["device"][device.type].cpu(), device)
     for generator, saved in zip(generators, state["generators"], strict=False):
         generator.set_state(saved.cpu())
+
+
+def probing(module: nn.Module, device: torch.device) -> AbstractContextManager[None]:
+    """For extra calls of a user's module: ``own_randomness``, unless lazy layers will draw their weights in them."""
+    return nullcontext() if any(map(nn.parameter.is_lazy, module.parameters())) else own_randomness(device)
 
 
 @contextmanager

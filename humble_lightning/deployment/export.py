@@ -1,15 +1,17 @@
 """A whole Predictor, gate included, as ONNX."""
 
+import itertools
 import json
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from humble_lightning.core.architecture import CALL_ERRORS
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.tensors import nearly_equal
 from humble_lightning.core.trees import Inputs, map_tensors, named_tensors, take_rows
@@ -92,12 +94,38 @@ def export_onnx(predictor: Predictor, path: str | Path, example: Inputs | None =
     with atomic(path) as scratch:
         scratch.write_bytes(model.model_proto.SerializeToString())
         session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
-        for inputs in (example, take_rows(example, [0])):
+        for inputs in (example, take_rows(example, [0]), *_other_lengths(predictor, example)):
             tensors = named_tensors(inputs)
             fed = {entry.name: tensors[entry.name].numpy() for entry in session.get_inputs()}
-            exported = dict(zip(names, map(torch.from_numpy, session.run(names, fed)), strict=True))
+            try:
+                exported = dict(zip(names, map(torch.from_numpy, session.run(names, fed)), strict=True))
+            except Exception as error:  # onnxruntime's errors have no common base
+                shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+                raise HumbleError(
+                    f"The exported model fails on inputs of shape {shapes}, which the predictor takes, so it was not "
+                    f"written. The exporter has fixed a size that varies: {str(error).splitlines()[0]}"
+                ) from error
             _compare(exported, flat.answer(*tensors.values()), predictor.threshold)
     return names
+
+
+def _other_lengths(predictor: Predictor, example: Inputs) -> Iterator[Inputs]:
+    """The example, one shorter and one longer along each free axis of the inputs whose shape has varied."""
+    tensors = named_tensors(example)
+    # A file of version 1 does not say, so any free axis may have.
+    varied = {name: seen["shape"] for name, seen in predictor.inputs.tensors.items() if seen.get("varied", True)}
+    axes = {axis for shape in varied.values() for axis, size in enumerate(shape, 1) if size is None}
+    for axis, change in itertools.product(sorted(axes), (-1, 1)):
+        resized = {}
+        for name, shape in varied.items():
+            if axis <= len(shape) and shape[axis - 1] is None:
+                length = tensors[name].shape[axis]
+                places = torch.arange(max(1, length + change)).clamp(max=length - 1)
+                resized[id(tensors[name])] = tensors[name].index_select(axis, places)
+        inputs = map_tensors(lambda tensor, resized=resized: resized.get(id(tensor), tensor), example)  # type: ignore[misc]
+        with suppress(*CALL_ERRORS):  # the network itself may take no other size there
+            predictor(inputs)
+            yield inputs
 
 
 def _compare(exported: dict[str, Tensor], original: dict[str, Tensor], threshold: float) -> None:

@@ -42,6 +42,7 @@ class FitRecord:
         total: The number of training rows.
         validation: The fingerprints of the validation rows.
         classes: The names of the training set's classes, in the order of their indices.
+        from_version_1: Whether its fingerprints still hold the padding of sequences.
     """
 
     def __init__(
@@ -50,12 +51,14 @@ class FitRecord:
         total: int = 0,
         validation: Tensor | None = None,
         classes: list[str] | None = None,
+        from_version_1: bool = False,
     ) -> None:
         empty = torch.empty(0, dtype=torch.int64)
         self.training = empty if training is None else training.cpu()
         self.total = total
         self.validation = empty if validation is None else validation.cpu()
         self.classes = classes
+        self.from_version_1 = from_version_1
 
     def begin(self, classes: list[str] | None) -> None:
         """Starts on a fit's first epoch."""

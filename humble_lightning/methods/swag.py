@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from humble_lightning.core.architecture import plain_name
 from humble_lightning.core.batch import Batch
 from humble_lightning.core.draws import NetworkDraws, fastest_layout
 from humble_lightning.core.network import Network
@@ -44,10 +45,11 @@ def swag_draws(
     architecture = network.architecture
     used = used_parameters(architecture, architecture.batch(inputs).sample(2))
     sources = {}
-    if not set(used) & set(trained):
+    if not set(map(unpruned, used)) & set(trained):
         sources = twins(used, [name for name in trained if name in network.weights], network.weights)
         if used and not sources:
             raise HumbleError("The network that the step evaluates uses none of the weights that SWAG saw training.")
+    norms = [name for name in norms if f"{name}.running_mean" in network.weights]
     norms = [*norms, *{layer_of(name) for name, source in sources.items() if layer_of(source) in norms}]
     batches = []
     if norms:
@@ -55,10 +57,24 @@ def swag_draws(
         batches = [(laid_out(batch.inputs), len(batch)) for batch in training()]
 
     def complete(sample: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        weights = {name: sample[source] for name, source in sources.items()} or dict(sample)
+        weights = {name: sample[source] for name, source in sources.items()} or _placed(sample, network.weights)
         return weights | batch_norm_statistics(network, weights, norms, batches)
 
     return NetworkDraws.from_weights(network, count, map(complete, samples))
+
+
+def unpruned(name: str) -> str:
+    """The name that a parameter has before it is pruned, and again when that is made permanent."""
+    return plain_name(name).removesuffix("_orig")
+
+
+def _placed(sample: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The sample's part of what the network has now. Entries that were pruned for good stay at zero."""
+    placed = {}
+    for name, weight in weights.items():
+        if (values := sample.get(unpruned(name))) is not None and values.shape == weight.shape:
+            placed[name] = values.masked_fill(weight.cpu() == 0, 0) if weight.ndim > 1 and not weight.all() else values
+    return placed
 
 
 class SWAGMoments:
@@ -80,12 +96,14 @@ class SWAGMoments:
         self.deviations: list[Tensor] = []
 
     def add(self, weights: Mapping[str, Tensor]) -> None:
-        """Takes one snapshot."""
+        """Takes one snapshot. A weight that is new counts as having had its present value in the earlier ones."""
         flat = at_least_float32(torch.cat([weight.detach().reshape(-1).cpu() for weight in weights.values()]))
-        if not self.count:
-            self.shapes = {name: list(weight.shape) for name, weight in weights.items()}
-            self.mean = torch.zeros_like(flat)
-            self.squares = torch.zeros_like(flat)
+        shapes = {name: list(weight.shape) for name, weight in weights.items()}
+        if list(shapes.items()) != list(self.shapes.items()):
+            self.mean = self._rearranged(self.mean, shapes, flat)
+            self.squares = self._rearranged(self.squares, shapes, torch.zeros_like(flat))
+            self.deviations = [self._rearranged(each, shapes, torch.zeros_like(flat)) for each in self.deviations]
+            self.shapes = shapes
         # Welford's update: the mean of squares minus the squared mean would cancel to noise.
         self.count += 1
         step = flat - self.mean
@@ -105,9 +123,7 @@ class SWAGMoments:
         if (rank := len(self.deviations)) > 1:
             for deviation, factor in zip(self.deviations, torch.randn(rank, generator=generator), strict=True):
                 noise.add_(deviation, alpha=float(factor) / (rank - 1) ** 0.5)
-        sizes = [torch.Size(shape).numel() for shape in self.shapes.values()]
-        parts = self.mean.add(noise, alpha=scale**0.5).split(sizes)
-        return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+        return _by_name(self.mean.add(noise, alpha=scale**0.5), self.shapes)
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values."""
@@ -120,6 +136,20 @@ class SWAGMoments:
         self.mean = state["mean"].cpu()
         self.squares = state["squares"].cpu()
         self.deviations = [deviation.cpu() for deviation in state["deviations"]]
+
+    def _rearranged(self, values: Tensor, shapes: dict[str, list[int]], others: Tensor) -> Tensor:
+        """``values`` laid out for ``shapes``, with the part of ``others`` for each weight that they lack."""
+        known = _by_name(values, self.shapes)
+        parts = [
+            known[name] if self.shapes.get(name) == shapes[name] else part
+            for name, part in _by_name(others, shapes).items()
+        ]
+        return torch.cat([part.reshape(-1) for part in parts])
+
+
+def _by_name(flat: Tensor, shapes: dict[str, list[int]]) -> dict[str, Tensor]:
+    parts = flat.split([torch.Size(shape).numel() for shape in shapes.values()])
+    return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
 
 @torch.no_grad()

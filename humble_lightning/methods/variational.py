@@ -1,5 +1,6 @@
 """Mean-field Gaussian layers (Blundell et al., 2015). They sample while training and use their means otherwise."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from humble_lightning.core.architecture import plain_name
 from humble_lightning.core.draws import NetworkDraws
@@ -17,6 +19,7 @@ from humble_lightning.errors import HumbleError, check_positive
 
 INITIAL_STD = math.exp(-5)
 DEFAULT_SAMPLES = 30
+SILENT_LOG_STD = -30.0
 
 
 class VariationalLayer(nn.Module):
@@ -28,6 +31,8 @@ class VariationalLayer(nn.Module):
     bias_log_std: Any
     prior_std: float
     initial_std: float
+    #: Whether it is kept without noise, since other code reads its weights in place of calling it.
+    silenced = False
 
     def reset_parameters(self) -> None:
         super().reset_parameters()  # type: ignore[misc]
@@ -130,14 +135,44 @@ def make_variational(
     if len(skipped) == len(chosen):
         raise HumbleError(f"None of the chosen layers can be made variational: {skipped}.")
     for name, layer in chosen.items():
-        if name not in skipped and not isinstance(layer, VariationalLayer):
-            layer.__class__ = _COUNTERPARTS[type(layer)]
-            layer.prior_std = prior_std or max(0.1, 2 / layer.weight[0].numel() ** 0.5)
-            layer.initial_std = initial_std
-            for part, mean in (("weight", layer.weight), ("bias", layer.bias)):
-                log_std = None if mean is None else nn.Parameter(torch.full_like(mean, math.log(initial_std)))
-                layer.register_parameter(f"{part}_log_std", log_std)
+        if name not in skipped and not hasattr(layer, "weight_log_std"):
+            _convert(layer, prior_std, initial_std)
     return Conversion([name for name in chosen if name not in skipped], skipped)
+
+
+def _convert(layer: Any, prior_std: float | None, initial_std: float) -> None:
+    layer.prior_std = prior_std
+    layer.initial_std = initial_std
+    layer.register_parameter("weight_log_std", nn.UninitializedParameter())
+    layer.register_parameter("bias_log_std", None if layer.bias is None else nn.UninitializedParameter())
+    if isinstance(layer, LazyModuleMixin):
+        layer.cls_to_become = _COUNTERPARTS[_final_class(layer)]  # type: ignore[assignment]
+        layer.initialize_parameters = functools.partial(_initialise_lazy, layer)  # type: ignore[method-assign]
+    else:
+        layer.__class__ = _COUNTERPARTS[type(layer)]
+        _initialise_spreads(layer)
+
+
+def _initialise_lazy(layer: Any, *args: Any, **kwargs: Any) -> None:
+    loaded = not nn.parameter.is_lazy(layer.weight)
+    type(layer).initialize_parameters(layer, *args, **kwargs)
+    _initialise_spreads(layer)
+    if not loaded:
+        layer.reset_parameters()  # torch puts that off for as long as any parameter has no shape
+    del layer.initialize_parameters
+
+
+def _initialise_spreads(layer: Any) -> None:
+    """When the weights have their shape. A checkpoint may have filled the spreads already."""
+    layer.prior_std = layer.prior_std or max(0.1, 2 / layer.weight[0].numel() ** 0.5)
+    for mean, log_std in VariationalLayer.gaussians(layer):
+        if isinstance(log_std, nn.UninitializedParameter):
+            log_std.materialize(mean.shape, mean.device, mean.dtype)
+            nn.init.constant_(log_std, math.log(layer.initial_std))
+
+
+def _final_class(layer: nn.Module) -> Any:
+    return type(layer).cls_to_become if isinstance(layer, LazyModuleMixin) else type(layer)
 
 
 def make_deterministic(layer: Any) -> None:
@@ -146,10 +181,18 @@ def make_deterministic(layer: Any) -> None:
     del layer.weight_log_std, layer.bias_log_std, layer.prior_std, layer.initial_std
 
 
+@torch.no_grad()
+def silence(layer: VariationalLayer) -> None:
+    """Takes a layer's noise and its KL term away. Its spreads stay as parameters, so that checkpoints keep one form."""
+    layer.silenced = True
+    for _, log_std in layer.gaussians():
+        log_std.fill_(SILENT_LOG_STD)
+
+
 def _obstacle(layer: nn.Module, owners: Counter[int]) -> str | None:
-    if isinstance(layer, VariationalLayer):
+    if hasattr(layer, "weight_log_std"):
         return None
-    if type(layer) not in _COUNTERPARTS or not isinstance(layer.weight, nn.Parameter):
+    if _final_class(layer) not in _COUNTERPARTS or not isinstance(layer.weight, nn.Parameter):
         return f"a {type(layer).__name__} uses its weight in its own way"
     if any(owners[id(weight)] > 1 for weight in layer.parameters()):
         return "its weights are tied to another layer's"
@@ -172,6 +215,9 @@ def kl_divergence(module: nn.Module) -> Tensor:
     terms = []
     for layer in variational_layers(module).values():
         for mean, log_std in layer.gaussians():
+            if layer.silenced:
+                terms.append(0 * log_std.float().sum())  # DDP wants a gradient for every parameter
+                continue
             mean = mean.float()
             log_std = log_std.float()
             second_moment = mean.square().sum() + (2 * log_std).exp().sum()

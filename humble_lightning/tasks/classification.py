@@ -164,6 +164,8 @@ class Classification(Task):
         label_set = None
         if self.conformal and self.set_thresholds is not None:
             label_set = (nonconformity(log_probs, self.conformal.method) <= self.set_thresholds) | invalid[:, None]
+            if self.conformal.method == "aps":  # the surest inputs would otherwise get empty sets
+                label_set = label_set | _is_class(log_probs, log_probs.argmax(1))
         return ClassPrediction(
             probs=probs,
             label=log_probs.argmax(1).masked_fill(invalid, -1),

@@ -6,7 +6,7 @@ from torch import Tensor
 from humble_lightning.errors import HumbleError
 from humble_lightning.methods.variational import kl_divergence
 from humble_lightning.trainer import internals
-from humble_lightning.trainer.loaders import row_total
+from humble_lightning.trainer.loaders import each_loader, row_total
 
 
 def with_kl(module: LightningModule, loss: Tensor, weight: float, rows: int) -> Tensor:
@@ -18,7 +18,13 @@ def with_kl(module: LightningModule, loss: Tensor, weight: float, rows: int) -> 
 
 def training_rows(trainer: Trainer) -> int:
     """The number of rows that the fit trains on, over all ranks."""
-    rows = row_total(internals.fit_loaders(trainer, "train"))
+    first, *others = each_loader(internals.fit_loaders(trainer, "train"))
+    if others:
+        raise HumbleError(
+            f"The KL term is divided by the number of training rows, and with {1 + len(others)} loaders only you know "
+            "which of them the loss is a mean over. Set rows=."
+        )
+    rows = row_total(first)
     if rows is None:
         raise HumbleError("The KL term is divided by the number of training rows, which the loader hides. Set rows=.")
     return rows

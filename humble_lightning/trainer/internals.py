@@ -39,6 +39,25 @@ def call_checkpoint_hooks_always(trainer: Trainer, base: type) -> None:
     connector["restore_callbacks"] = functools.partial(_restore, trainer)
 
 
+def around_restoring(undo: ExitStack, trainer: Trainer, before: Callable[[], None], after: Callable[..., None]) -> None:
+    """Lightning has no hook between ``configure_model`` and the loading of a checkpoint, nor right after that.
+
+    ``after`` gets whether one was loaded, and a function that reads another as the user allowed that one to be read.
+    """
+    connector = trainer._checkpoint_connector
+    restore = connector._restore_modules_and_callbacks
+
+    def restore_between(checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        before()
+        restore(checkpoint_path, weights_only)
+        after(
+            bool(connector._loaded_checkpoint),
+            functools.partial(trainer.strategy.load_checkpoint, weights_only=weights_only),
+        )
+
+    patch(undo, connector, "_restore_modules_and_callbacks", restore_between)
+
+
 def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     """The whole checkpoint that the Trainer would write now."""
     return trainer._checkpoint_connector.dump_checkpoint(False)

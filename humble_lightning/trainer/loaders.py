@@ -23,6 +23,12 @@ def each_loader(loaders: Any) -> list[Any]:
     return [loaders]  # one loader, or a list of ready batches
 
 
+def parts_of(batch: Any, loaders: int) -> list[Any]:
+    """Each loader's own batch, from what Lightning makes of several."""
+    parts = list(batch.values() if isinstance(batch, dict) else batch) if loaders > 1 else [batch]
+    return [part for part in parts if part is not None] if len(parts) == loaders else []
+
+
 def first_batch(loader: Any) -> Any:
     """Without starting workers or using up a stream. ``None`` where that cannot be done."""
     if isinstance(loader, list | tuple):
@@ -81,15 +87,20 @@ def random_batches(loader: Any, rows: int) -> Iterable[Any]:
     return _with_batches(loader, _in_batches(chosen, loader.batch_size))
 
 
-def row_total(loaders: Any) -> int | None:
-    """The number of rows in the first loader, over all ranks."""
-    loader = next(iter(each_loader(loaders)), None)
+def row_total(loader: Any) -> int | None:
+    """The number of rows in a loader, over all ranks, unless it hides that."""
     dataset = getattr(loader, "dataset", None)
     sampler = sampler_of(loader)
     if not isinstance(dataset, Sized) or getattr(loader, "batch_sampler", None) is None:
         return None
     partial = isinstance(sampler, Sized) and not isinstance(sampler, DistributedSampler)
     return min(len(dataset), len(sampler)) if partial else len(dataset)
+
+
+def drops_rows(loader: Any) -> bool:
+    """Whether the loader, or a sampler of its, leaves out a last batch that is not full."""
+    parts = (loader, getattr(loader, "batch_sampler", None), sampler_of(loader))
+    return any(getattr(part, "drop_last", False) for part in parts)
 
 
 def base_dataset(loader: Any, indices: Iterable[int] = ()) -> tuple[Any, list[int]]:
@@ -112,10 +123,12 @@ def _in_batches(indices: list[int], size: int) -> list[list[int]]:
 
 
 def _with_batches(loader: DataLoader, batches: list[list[int]]) -> DataLoader:
+    workers = loader.num_workers if len(batches) > 1 else 0
     return DataLoader(
         loader.dataset,
         batch_sampler=batches,
         collate_fn=loader.collate_fn,
-        num_workers=loader.num_workers if len(batches) > 1 else 0,
+        num_workers=workers,
+        multiprocessing_context=loader.multiprocessing_context if workers else None,
         worker_init_fn=loader.worker_init_fn,
     )

@@ -2,18 +2,22 @@
 
 import copy
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import nn
 
-from humble_lightning.core.architecture import Architecture
+from humble_lightning.core.architecture import CALL_ERRORS, Architecture
 from humble_lightning.core.batch import Batch
 from humble_lightning.errors import HumbleError
 from humble_lightning.trainer import internals
-from humble_lightning.trainer.loaders import each_loader, random_batches, row_total, whole
+from humble_lightning.trainer.loaders import each_loader, first_batch, random_batches, row_total, whole
 from humble_lightning.trainer.packages import is_overridden
+
+COUNTED_ROWS = 100_000
+_PASS_TRAINING = "Pass training rows in the form of the test rows: UncertaintyMonitor(training=loader)."
 
 
 class Sources:
@@ -74,28 +78,38 @@ class Sources:
         return loaders[0]
 
     @functools.cached_property
-    def training(self) -> Any:
-        """The loader that was given, else the fit's own."""
+    def training(self) -> list[Any]:
+        """The loaders that were given, else the fit's own."""
         self.check_form(training=True)
-        loaders = each_loader(self.given_training) or self._fit_loaders("train")
-        if len(loaders) != 1:
-            raise HumbleError(
-                f"This method reads a sample of the training data, and found {len(loaders)} training loaders. Pass "
-                "one: UncertaintyMonitor(training=loader)."
-            )
-        return loaders[0]
+        if not (loaders := each_loader(self.given_training) or self._fit_loaders("train")):
+            raise HumbleError(f"This method reads a sample of the training data, and found no loader. {_PASS_TRAINING}")
+        return loaders
+
+    def check_training(self) -> None:
+        """Refuses training loaders of which one has batches that the network cannot take."""
+        assert self.architecture is not None
+        for batch in map(first_batch, self.training):
+            try:
+                if batch is not None:
+                    self.architecture.inspect(self.architecture.split(internals.to_module(self.trainer, batch)).inputs)
+            except CALL_ERRORS as error:
+                raise HumbleError(
+                    f"A method reads a sample of the training data, whose batches the network cannot take ({error}) "
+                    f"{_PASS_TRAINING}"
+                ) from error
 
     def training_batches(self, rows: int) -> Iterator[Batch]:
-        """A random sample, which may pass ``rows`` by less than a batch."""
-        for batch in self.batches(random_batches(self.training, rows)):
-            yield batch
-            rows -= len(batch)
-            if rows <= 0:
-                return
+        """A random sample, from each loader in proportion. It may pass ``rows`` by less than a batch of each."""
+        totals = [row_total(loader) or rows for loader in self.training]
+        for loader, total in zip(self.training, totals, strict=True):
+            wanted = math.ceil(rows * total / sum(totals))
+            yield from _up_to(wanted, self.batches(random_batches(loader, wanted)))
 
     def training_rows(self) -> int:
-        """The number of training rows, over all ranks."""
-        return row_total(self.training) or sum(map(len, self.batches(self.training)))
+        """The number of training rows, over all ranks. A stream may be endless, and is counted up to a limit."""
+        return sum(
+            row_total(loader) or sum(map(len, _up_to(COUNTED_ROWS, self.batches(loader)))) for loader in self.training
+        )
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Batch]:
         """All of a loader's batches, taken apart."""
@@ -131,6 +145,14 @@ class Sources:
             owner.trainer = self.trainer  # type: ignore[assignment]
         owner.setup("fit")
         return owner
+
+
+def _up_to(rows: int, batches: Iterable[Batch]) -> Iterator[Batch]:
+    for batch in batches:
+        yield batch
+        rows -= len(batch)
+        if rows <= 0:
+            return
 
 
 def _dataset_of(loader: Any) -> Any:

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from humble_lightning.core.adapter import Adapter
 from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.isolation import patch
-from humble_lightning.core.randomness import own_randomness
+from humble_lightning.core.randomness import own_randomness, probing
 from humble_lightning.core.task import Task
 from humble_lightning.core.trees import Inputs
 from humble_lightning.errors import HumbleError
@@ -31,8 +31,9 @@ _FINDINGS: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Trainer], Finding]] 
 class Declarations(HumbleCallback):
     """Holds what the user has said of the module, for all callbacks to read."""
 
-    #: A loader of labelled rows that the user gave.
+    #: The loaders that the user gave.
     calibration: Any = None
+    training: Any = None
 
     def __init__(self, adapter: Adapter) -> None:
         super().__init__()
@@ -97,23 +98,27 @@ def declared_test_step(trainer: Trainer, batch: Any) -> Finding | None:
     return None
 
 
+def held_out_batch(trainer: Trainer) -> tuple[Any, bool]:
+    """The fit's first validation batch, else the first of the given calibration rows, and whether it is the former."""
+    with own_randomness(trainer.strategy.root_device):
+        validation = each_loader(internals.fit_loaders(trainer, "val")) if trainer.limit_val_batches else []
+        given = [monitor.calibration for monitor in internals.callbacks(trainer, Declarations)]
+        batch = first_batch([*validation, *given, None][0])
+        return batch if batch is None else internals.to_module(trainer, batch), bool(validation)
+
+
 def finding_in_fit(trainer: Trainer) -> Finding:
     """The latest finding. Before any validation a step is rehearsed, so that no training is spent before a stop."""
     if (finding := known_finding(trainer)) is not None:
         return finding
-    monitors = internals.callbacks(trainer, Declarations)
-    finding = Finding(declared(trainer))
-    with own_randomness(trainer.strategy.root_device):
-        loaders = each_loader(internals.fit_loaders(trainer, "val")) if trainer.limit_val_batches else []
-        validates = bool(loaders)
-        loaders += [monitor.calibration for monitor in monitors if monitor.calibration is not None]
-        if loaders and (batch := first_batch(loaders[0])) is not None:
-            try:
-                batch = internals.to_module(trainer, batch)
-                finding = from_any_step(trainer, batch) if validates else from_test_step(trainer, batch) or finding
-            except HumbleError:
-                if monitors:  # without one, no figure depends on it
-                    raise
+    batch, validates = held_out_batch(trainer)
+    try:
+        if batch is not None:
+            finding = from_any_step(trainer, batch) if validates else from_test_step(trainer, batch)
+    except HumbleError:
+        if internals.callbacks(trainer, Declarations):  # without a monitor, no figure depends on it
+            raise
+    finding = finding or Finding(declared(trainer))
     announce(trainer, finding)
     return finding
 
@@ -133,16 +138,21 @@ class Probe(NamedTuple):
     inputs: Inputs
 
 
-def probe_in_fit(trainer: Trainer, training_batch: Any) -> Probe | None:
-    """For checks before the first step. ``None`` if the network cannot take a training batch, as with a GAN."""
+def probe_in_fit(trainer: Trainer, training_batch: Any = None) -> Probe | None:
+    """For checks before the first step. ``None`` if the network takes no training or held-out batch, as with a GAN."""
     architecture, task = architecture_in_fit(trainer)
-    try:
-        with own_randomness(trainer.strategy.root_device), trainer.precision_plugin.forward_context():
-            inputs = architecture.split(training_batch).inputs
+
+    def probe(batch: Any) -> Probe | None:
+        if batch is None:
+            return None
+        context = trainer.precision_plugin.forward_context()
+        with suppress(HumbleError), probing(architecture.module, trainer.strategy.root_device), context:
+            inputs = architecture.split(batch).inputs
             architecture.inspect(inputs)
-    except HumbleError:
+            return Probe(architecture, task, inputs)
         return None
-    return Probe(architecture, task, inputs)
+
+    return probe(training_batch) or probe(held_out_batch(trainer)[0])
 
 
 def for_workers(trainer: Trainer) -> Declarations:

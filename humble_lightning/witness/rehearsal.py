@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from humble_lightning.core import isolation
 from humble_lightning.core.adapter import Adapter
-from humble_lightning.core.randomness import own_randomness
+from humble_lightning.core.randomness import probing
 from humble_lightning.core.signatures import signature_of
 from humble_lightning.core.trees import map_tensors, tensors_in
 from humble_lightning.witness.finding import Finding, witness
@@ -47,7 +47,7 @@ def rehearse(module: nn.Module, stage: str, declared: Adapter, batch: Any, **opt
 
     layers = list(module.modules())
     device = next(iter(tensors_in(batch)), torch.empty(0)).device
-    with ExitStack() as undo, torch.no_grad(), own_randomness(device):
+    with ExitStack() as undo, torch.no_grad(), probing(module, device):
         undo.enter_context(isolation.preserved(isolation.mutable_state(layers)))
         for layer in layers:
             _copy_accumulators(layer)
@@ -65,7 +65,8 @@ def rehearse(module: nn.Module, stage: str, declared: Adapter, batch: Any, **opt
 def _copy_accumulators(layer: nn.Module) -> None:
     """A metric adds to its state in place."""
     for slots in (vars(layer), layer._buffers):
-        slots.update({name: value.clone() for name, value in slots.items() if isinstance(value, Tensor)})
+        tensors = {name: value for name, value in slots.items() if isinstance(value, Tensor)}
+        slots.update({name: value.clone() for name, value in tensors.items() if not nn.parameter.is_lazy(value)})
 
 
 def _enter_modes(module: nn.Module, stage: str) -> None:

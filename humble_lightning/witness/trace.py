@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric
@@ -19,6 +20,7 @@ from humble_lightning.core.architecture import plain_name
 from humble_lightning.core.network import sampled_entries
 from humble_lightning.core.task import Scored
 from humble_lightning.core.trees import Path, fields_of, tensors_in, walk
+from humble_lightning.core.twins import values_read
 
 #: What each loss takes its first argument for.
 LOSSES: dict[Any, str | None] = {
@@ -35,8 +37,6 @@ LOSSES: dict[Any, str | None] = {
 }
 #: The operations of an accuracy or an error that is written out by hand.
 COMPARISONS = {"eq": None, "__eq__": None, "ne": None, "__ne__": None, "sub": "mean", "__rsub__": "mean"}
-# These take a shape, type or device from their further arguments, and no values.
-_FIRST_ARGUMENT_ONLY = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 _ROUNDINGS = ("round", "floor", "ceil", "sign")
 
 
@@ -201,7 +201,11 @@ class Trace(TorchFunctionMode):
         changed = args[0] if name == "__setitem__" else result
         parts = enumerate(changed) if isinstance(changed, tuple | list) else [(None, changed)]
         for position, tensor in parts:
-            if isinstance(tensor, Tensor) and (in_place or not any(tensor is each for each in arguments)):
+            if (
+                isinstance(tensor, Tensor)
+                and not is_lazy(tensor)
+                and (in_place or not any(tensor is each for each in arguments))
+            ):
                 origin = self._derived(name, arguments, tensor)
                 part = () if position is None else (position,)
                 recipe = Operation(func, self._described(args), self._described(kwargs), part, tensor.shape)
@@ -209,10 +213,7 @@ class Trace(TorchFunctionMode):
         return result
 
     def _derived(self, name: str, arguments: list[Tensor], result: Tensor) -> Origin:
-        if name.endswith("_like") or name.startswith("new_"):
-            return Origin()
-        if name in _FIRST_ARGUMENT_ONLY:
-            arguments = arguments[:1]
+        arguments = values_read(name, arguments)
         origins = [self.origin(tensor) for tensor in arguments]
         predicted = [(tensor, origin) for tensor, origin in zip(arguments, origins, strict=True) if origin.weights]
         basis = None

@@ -1,5 +1,6 @@
 """What a worker needs to repeat the user's fit, written once to a private file that all workers map."""
 
+import operator
 import pickle
 import types
 from collections.abc import Mapping
@@ -10,6 +11,8 @@ from typing import Any
 import cloudpickle
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from torch import nn
+from torch.nn.utils import parametrize
 
 from humble_lightning.errors import HumbleError
 from humble_lightning.trainer.packages import either
@@ -76,10 +79,23 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, _TRAINERS):
             return type(None), ()
+        if isinstance(value, types.FunctionType) and hasattr(value, "_torchdynamo_orig_callable"):
+            return operator.getitem, ([value._torchdynamo_orig_callable], 0)  # workers run uncompiled
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
+            plain_class = parametrize.type_before_parametrizations(value)
+            return object.__new__, (plain_class,), vars(value), None, None, _restore_parametrized
         try:
             return super().reducer_override(value)
         except NameError:  # from a function's annotation that only a type checker can read
             return super().reducer_override(_without_annotations(value))
+
+
+def _restore_parametrized(layer: nn.Module, state: dict[str, Any]) -> None:
+    """torch refuses to pickle such a layer, whose class it makes on the fly. This makes the class again."""
+    vars(layer).update(state)
+    parametrize._inject_new_class(layer)
+    for name in layer.parametrizations:  # type: ignore[union-attr]
+        parametrize._inject_property(layer, name)
 
 
 def _without_annotations(function: types.FunctionType) -> types.FunctionType:

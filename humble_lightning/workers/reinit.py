@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 
 from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.isolation import preserved
+from humble_lightning.workers.freshness import shuffle
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,12 @@ class Reset:
     Attributes:
         layers: The names of the layers to reset, ``""`` for the whole module. ``None`` for its ``reset_parameters``.
         copies: For each weight of an average such as an EMA, the trained weight that it starts as a copy of.
+        untrained: The layers whose weights are still the constructor's, and are shuffled so as to keep its scheme.
     """
 
     layers: list[str] | None
     copies: dict[str, str] = field(default_factory=dict)
+    untrained: list[str] = field(default_factory=list)
 
     @torch.no_grad()
     def apply(self, module: nn.Module) -> None:
@@ -31,27 +34,29 @@ class Reset:
         before = {source: weights[source].clone() for source in self.copies.values()}
         if self.layers is None:
             module.reset_parameters()  # type: ignore[operator]
+        layers = architecture.layers()
+        done = {layers[name] for name in self.untrained}
+        for name in self.untrained:
+            shuffle(layers[name])
         for name in self.layers or ():
-            reset_layers(architecture.layers()[name])
+            _reset(layers[name], done)
         for name, source in self.copies.items():
             if not torch.equal(weights[source], before[source]):
                 weights[name].copy_(weights[source])
 
 
-def reset_layers(root: nn.Module) -> None:
-    """Resets every trainable part of ``root``, children first. Frozen parts stay, with their statistics."""
-    _reset(root, set())
-
-
 @torch.no_grad()
 def _reset(layer: nn.Module, done: set[nn.Module]) -> None:
+    """Resets every trainable part of ``layer``, children first. Frozen parts stay, with their statistics."""
     weights = list(layer.parameters())
-    if layer in done or (weights and not any(weight.requires_grad for weight in weights)):
+    if weights and not any(weight.requires_grad for weight in weights):
         return
-    done.add(layer)
     for name, child in layer.named_children():
         if name != "parametrizations":
             _reset(child, done)
+    if layer in done:
+        return
+    done.add(layer)
     own = dict(layer.named_parameters(recurse=False))
     if parametrize.is_parametrized(layer):
         own |= dict(layer.parametrizations.named_parameters())  # type: ignore[union-attr]

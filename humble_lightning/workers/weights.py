@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from humble_lightning.core.architecture import Architecture, plain_name
-from humble_lightning.core.network import sampled_entries, weight_sample, weights_changed
+from humble_lightning.core.network import sampled_entries, samples_differ, weight_sample
 from humble_lightning.trainer.callback import HumbleCallback
 from humble_lightning.trainer.witnessing import wrap_step
 
@@ -70,8 +70,7 @@ class EvaluatedWeights(HumbleCallback):
 
         def around(batch: Any, step: Callable[[], Any]) -> Any:
             once.close()
-            if weights_changed(trained, pl_module):
-                now = weight_sample(pl_module)
+            if samples_differ(trained, now := weight_sample(pl_module)):
                 weights = Architecture(pl_module).evaluation_weights()
                 frozen = {
                     name for name in now if not weights[name].requires_grad and torch.equal(now[name], trained[name])

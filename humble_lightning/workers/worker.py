@@ -10,12 +10,15 @@ import queue
 import signal
 import threading
 import traceback
+import types
 import warnings
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -28,7 +31,7 @@ from humble_lightning.trainer import internals
 from humble_lightning.trainer.annotations import lenient_annotations
 from humble_lightning.trainer.callback import HumbleCallback
 from humble_lightning.trainer.loaders import each_loader, generators_of, sampler_of, unshard
-from humble_lightning.trainer.packages import either, package_of
+from humble_lightning.trainer.packages import either, is_overridden, package_of
 from humble_lightning.workers.payload import Payload, apply_backend_settings
 from humble_lightning.workers.weights import EvaluatedWeights, FrozenWeights, without_shared
 
@@ -205,6 +208,7 @@ def _settle(job: Job) -> None:
     os.environ.update(job.environment)
     rank_zero_only.rank = 0  # type: ignore[attr-defined]
     multiprocessing.set_start_method(job.start_method, force=True)  # for the loaders' own workers
+    ForkingPickler.reducer_override = _main_by_value  # type: ignore[attr-defined, method-assign]
     torch.set_num_threads(job.threads)
     keep_freed_memory()
     # Member 0 runs the same code, and has said it all.
@@ -212,11 +216,18 @@ def _settle(job: Job) -> None:
     logging.disable(logging.WARNING)
 
 
+def _main_by_value(pickler: Any, value: Any) -> Any:
+    """A loader's own workers cannot import the user's script, since this process did not run it."""
+    if isinstance(value, type | types.FunctionType) and value.__module__ == "__main__":
+        return cloudpickle.loads, (cloudpickle.dumps(value),)
+    return NotImplemented
+
+
 def _prepare_data(payload: Payload, seed: int) -> None:
     """Setting up again could draw another split, and put validation rows into training."""
     for owner in filter(None, (payload.module, payload.datamodule)):
         vars(owner).update(dict.fromkeys(("prepare_data", "setup", "teardown", "configure_callbacks"), _nothing))
-    if "configure_model" in vars(type(payload.module)):
+    if is_overridden("configure_model", payload.module):
         vars(payload.module)["configure_model"] = _nothing
     if payload.loaders is None:
         return

@@ -114,3 +114,13 @@ def test_a_source_among_the_draws_is_refused(net):
 def test_bad_budgets_are_refused(epsilon, cause):
     with pytest.raises(HumbleError, match=cause):
         PGD(epsilon)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_half_precision_stays_within_the_budget(dtype, norm):
+    x, y = blobs(200, 5)
+    x = x.to(dtype)
+    change = PGD(1.54 / 255, 5, norm=norm)(gated(trained()).to(dtype), x, y).float() - x.float()
+    lengths = change.norm(torch.inf if norm == "linf" else 2, dim=1)
+    assert 0.7 * 1.54 / 255 < lengths.amax() <= 1.54 / 255 * (1 + 1e-6)

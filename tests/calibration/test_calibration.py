@@ -174,3 +174,9 @@ def test_too_few_rows_for_a_guarantee_defer_everything_and_say_so():
     assert predictor(logits).deferred.all()
     assert "too small" in predictor.info["calibration"]["notes"][0]
     assert not predictor.info["calibration"]["guaranteed"]
+
+
+def test_every_aps_set_holds_the_top_class():
+    logits = 8 * torch.randn(500, 4)
+    answer = calibrate(nn.Identity(), [(logits, logits.argmax(1))], conformal=Conformal(0.8, "aps"))(logits)
+    assert torch.equal(answer.label_set, F.one_hot(logits.argmax(1)).bool())

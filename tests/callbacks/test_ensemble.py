@@ -86,6 +86,7 @@ def test_it_composes_with_every_sampler(method):
 @pytest.mark.parametrize(("reinit", "body_kept"), [("auto", True), ("all", False)])
 def test_pretrained_and_frozen_parts_are_kept(reinit, body_kept):
     net = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8), nn.Linear(8, 3))
+    trained(net)
     trainer(ensemble := DeepEnsemble(2, reinit=reinit), max_epochs=1).fit(Project(net, lr=0.0), datamodule=Data())
     member = Project(net).state_dict() | ensemble.states[1]["state_dict"]
     kept = [torch.equal(member[f"net.{k}.weight"], net[k].weight) for k in range(3)]

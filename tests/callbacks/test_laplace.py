@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from humble_lightning import HumbleError, Laplace
-from tests.helpers import Project, blobs, loader, mlp, monitor, trained, trainer
+from tests.helpers import Data, Project, blobs, loader, mlp, monitor, trained, trainer
 
 
 def predictor_of(net, *methods, training=None, kind=Project, **options):
@@ -73,3 +73,16 @@ def test_linear_regression_recovers_the_exact_posterior():
     covariance = torch.linalg.inv(x.T @ x / F.mse_loss(net(x), y).item() + prior * torch.eye(3))
     assert 0.3 < prior < 3.2  # the weights are near 1
     assert float(watch.predictor(new).epistemic) == pytest.approx(float(new @ covariance @ new.T), rel=0.08)
+
+
+def test_the_last_layer_may_be_called_by_keyword():
+    class ByKeyword(Project):
+        def forward(self, x):
+            return self.net[3](input=self.net[:3](x))
+
+    net = trained()
+    figures = [
+        trainer(Laplace(prior_precision=1.0), monitor()).test(kind(net), datamodule=Data(), verbose=False)
+        for kind in (Project, ByKeyword)
+    ]
+    assert figures[0] == figures[1]

@@ -223,3 +223,12 @@ def test_a_new_method_needs_only_its_draws():
 
     watch, _ = fit_and_test(WeightNoise(), watch=monitor(score="variance", attacks=[AdaptivePGD(0.1, 2)]))
     assert (load_predictor(watch.folder / "predictor.pt", Project())(blobs(5)[0]).epistemic > 0).all()
+
+
+def test_rows_that_the_loader_drops_are_counted():
+    watch = monitor(calibration=loader(50, 2))
+    rows = TensorDataset(*blobs(100, 3))
+    trainer(watch).test(Project(trained()), DataLoader(rows, 60, drop_last=True))
+    assert "40 of the 100 rows were not evaluated" in watch.results[0].warnings[-1]
+    trainer(watch, limit_test_batches=1).test(Project(trained()), DataLoader(rows, 30, drop_last=True))
+    assert not any("not evaluated" in warning for warning in watch.results[0].warnings)

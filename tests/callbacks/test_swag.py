@@ -70,9 +70,10 @@ def test_impossible_starts_are_refused_before_training(callbacks, options, cause
     assert run.global_step == 0
 
 
-def test_stopping_before_the_start_says_what_to_change():
-    with pytest.raises(HumbleError, match="0 snapshots.*earlier start"):
-        fit_and_test(SWAG(start=3), EarlyStopping("val_loss", min_delta=9, patience=1), max_epochs=9)
+def test_a_fit_that_stops_before_the_start_is_tested_as_the_plain_network_and_says_so():
+    watch, logged = fit_and_test(SWAG(start=3), EarlyStopping("val_loss", min_delta=9, patience=1), max_epochs=9)
+    assert (watch.results[0].name, watch.predictor.draws.count) == ("Project", 1)
+    assert "These figures are without SWAG" in watch.results[0].warnings[0]
 
 
 @pytest.mark.parametrize("stop", [2, 5])
@@ -114,10 +115,12 @@ def test_a_checkpoint_without_its_state_is_never_tested_under_its_name(weights_o
         run.test(Project(), datamodule=Data(), ckpt_path=saver.best_model_path)
 
 
-def test_a_best_checkpoint_from_before_the_start_names_the_last():
+def test_a_best_checkpoint_from_before_the_start_is_tested_with_the_end_of_its_fit():
     run = trainer(SWAG(), watch := monitor(), ModelCheckpoint(monitor="val_loss", mode="max"))
     run.fit(Project(), datamodule=Data())
-    with pytest.raises(HumbleError, match="swag-last.ckpt") as error:
-        run.test(datamodule=Data(), ckpt_path="best")
-    run.test(datamodule=Data(), ckpt_path=str(error.value).split("'")[1], verbose=False)
-    assert watch.predictor.draws.count == 30
+    expected = run.test(datamodule=Data(), verbose=False, model=run.lightning_module)[0]
+    best = run.checkpoint_callback.best_model_path
+    logged = trainer(SWAG(), watch).test(Project(), datamodule=Data(), ckpt_path=best, verbose=False)[0]
+    assert logged["test_clean/nll"] == expected["test_clean/nll"]
+    assert logged["test_loss"] > expected["test_loss"]
+    assert "step 16, in swag-last.ckpt" in watch.results[0].warnings[0]

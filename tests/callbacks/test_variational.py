@@ -1,9 +1,13 @@
+import logging
+
 import pytest
 import torch
+import torch.nn.functional as F
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EMAWeightAveraging
 
 from humble_lightning import HumbleError, Variational, VariationalCNN, load_predictor
-from tests.helpers import Data, Manual, Project, blobs, fit_and_test, trainer
+from tests.helpers import Data, Manual, Project, blobs, fit_and_test, monitor, trainer
 
 
 class NoDataLoss(Project):
@@ -45,3 +49,46 @@ def test_where_the_kl_cannot_be_added_right_it_says_what_to_do():
         trainer(Variational()).fit(Manual(), datamodule=Data())
     with pytest.raises(HumbleError, match="cannot be combined"):
         trainer(Variational()).fit(VariationalCNN(), datamodule=Data())
+
+
+class Reading(Project):
+    def forward(self, x):
+        return self.net[3](F.linear(x, self.net[0].weight, self.net[0].bias).relu())
+
+
+def test_a_layer_whose_weights_are_read_directly_is_skipped_and_listed(caplog):
+    module = Reading()
+    with caplog.at_level(logging.INFO):
+        watch, _ = fit_and_test(Variational(), module=module, max_epochs=8)
+    assert "Skipped net.0: other code reads its weights" in caplog.text
+    drawn = watch.predictor.draws.arguments()["overrides"]
+    assert torch.allclose(drawn["net.0.weight"], module.net[0].weight, atol=1e-9)
+    assert drawn["net.3.weight"].std(0).amin() > 1e-3
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW])
+def test_weight_decay_leaves_the_spreads_alone_and_still_shrinks_the_means(optimizer):
+    class Decayed(Project):
+        def configure_optimizers(self):
+            return optimizer(self.parameters(), 0.05, weight_decay=self.decay)
+
+    layers = []
+    for decay in (0.0, 0.5):
+        torch.manual_seed(0)
+        module = Decayed(torch.nn.Linear(8, 3))
+        module.decay = decay
+        trainer(Variational(), max_steps=1).fit(module, datamodule=Data())
+        layers.append(module.net)
+    assert torch.allclose(layers[0].weight_log_std, layers[1].weight_log_std, atol=1e-6)
+    assert (layers[0].weight_log_std != -5).all()
+    assert layers[1].weight.norm() < layers[0].weight.norm()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_average_of_the_weights_holds_the_spreads_in_either_order(order):
+    module = Project()
+    run = trainer(*[Variational(), EMAWeightAveraging(decay=0.5)][::order], monitor())
+    run.fit(module, datamodule=Data())
+    run.save_checkpoint("fit.ckpt")
+    expected = run.test(module, datamodule=Data(), verbose=False)
+    assert trainer(Variational(), monitor()).test(Project(), datamodule=Data(), ckpt_path="fit.ckpt") == expected

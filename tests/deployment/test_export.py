@@ -16,9 +16,10 @@ from humble_lightning import (
     MCDropout,
     MultiHeadCNN,
     VariationalCNN,
+    calibrate,
     export_onnx,
 )
-from tests.helpers import fit_and_test, gated, mlp, monitor
+from tests.helpers import blobs, fit_and_test, gated, mlp, monitor
 
 SMALL = {"in_channels": 1, "image_size": 8, "widths": (4,), "hidden": 16, "lr": 0.02}
 CASES = {
@@ -54,3 +55,27 @@ def test_a_score_that_needs_gradients_is_refused():
     with pytest.raises(HumbleError, match="ONNX cannot"):
         export_onnx(gated(mlp(), score=BoundaryDistance()), "p.onnx")
     assert not list(Path().iterdir())
+
+
+class Sequences(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        features = self.layer(x)
+        return (features[0] if isinstance(features, tuple) else features).mean(1)
+
+
+@pytest.mark.parametrize("layer", [lambda: torch.nn.Linear(2, 3), lambda: torch.nn.LSTM(2, 3, batch_first=True)])
+def test_a_length_that_varied_stays_free_or_no_file_is_written(layer):
+    predictor = calibrate(Sequences(layer()), [blobs(20, length, shape=(length, 2)) for length in (4, 6)])
+    try:
+        export_onnx(predictor, "p.onnx")
+    except HumbleError:
+        assert isinstance(predictor.draws.network.architecture.module.layer, torch.nn.LSTM)
+        assert not list(Path().iterdir())
+        return
+    x = torch.rand(5, 9, 2)
+    (probs,) = onnxruntime.InferenceSession("p.onnx").run(["probs"], {"input": x.numpy()})
+    assert torch.allclose(torch.from_numpy(probs), predictor(x).probs, atol=1e-5)

@@ -63,7 +63,7 @@ def test_a_large_batch_takes_the_loop_only_where_draws_share_little(trunk, passe
     assert len(calls) == passes
 
 
-@pytest.mark.parametrize("net", [nn.Linear(8, 3), mlp(dropout=0), Sequence(nn.LSTM(8, 8, 2, dropout=0.5))])
+@pytest.mark.parametrize("net", [nn.Linear(8, 3), mlp(dropout=0), Sequence(nn.LSTM(8, 8, 2))])
 def test_networks_without_usable_dropout_are_refused(net):
     with pytest.raises(HumbleError, match="no dropout"):
         masked(net, torch.randn(4, 5, 8))

@@ -1,0 +1,45 @@
+"""Every method under each of Lightning's ways of training: it works, or is refused at once with the way out."""
+
+import functools
+
+import pytest
+
+from humble_lightning import SWAG, Variational
+from humble_lightning.conformance import SETUPS, check_setup
+from tests.conformance.test_methods import METHODS
+
+DEFAULTS = METHODS | {"swag": functools.partial(SWAG, 8), "variational": functools.partial(Variational, kl_weight=0.1)}
+#: The way out that each refusal names, and the method that takes it. All other pairs work as they are.
+REFUSED = {
+    ("swag", "early_stopping"): (r"SWAG\(start=epoch\)", functools.partial(SWAG, 8, start=1)),
+    ("swag", "timer"): (r"SWAG\(start=epoch\)", functools.partial(SWAG, 8, start=5)),
+    ("variational", "two_optimisers"): ("add_kl=False", functools.partial(Variational, add_kl=False)),
+    **{
+        ("variational", setup): ("Set rows=", functools.partial(Variational, rows=256, kl_weight=0.1))
+        for setup in ("stream", "two_loaders", "combined_loader", "ready_batches")
+    },
+}
+QUICK = {
+    "swag": ("backbone_finetuning", "stream", "best_checkpoint", "fast_dev_run", "pruning"),
+    "variational": ("configure_model", "weight_averaging", "lazy_layers", "two_loaders"),
+    "ensemble": ("parametrized", "learning_rate_finder"),
+    "mc_dropout": ("two_loaders",),
+    "laplace": ("combined_loader",),
+}
+
+
+def pairs():
+    for method in DEFAULTS:
+        for setup in SETUPS:
+            yield pytest.param(method, setup, marks=() if setup in QUICK.get(method, ()) else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("method", "setup"), list(pairs()))
+def test_it_works_or_is_refused_with_a_way_out_that_does(method, setup):
+    refusal = check_setup(DEFAULTS[method], setup)
+    if (method, setup) in REFUSED:
+        way_out, mended = REFUSED[method, setup]
+        with pytest.raises(type(refusal), match=way_out):
+            raise refusal
+        refusal = check_setup(mended, setup)
+    assert refusal is None
