@@ -301,8 +301,10 @@ class Bench:
             module, profiler = BaselineCNN(), SimpleProfiler()
             trainer = L.Trainer(max_epochs=1, callbacks=list(callbacks), profiler=profiler, accelerator="cpu", **QUIET)
             trainer.fit(module, datamodule=data)
-            hooks = [sum(times) for name, times in profiler.recorded_durations.items() if "[Callback]humble" in name]
-            inside.setdefault(callbacks and type(callbacks[0]).__name__, []).append(sum(hooks))
+            # The monitor also works inside the validation step, which it wraps.
+            durations = profiler.recorded_durations.items()
+            spent = [sum(times) for name, times in durations if "[Callback]humble" in name or "validation_step" in name]
+            inside.setdefault(type(callbacks[0]).__name__ if callbacks else None, []).append(sum(spent))
             return module.head[0].weight
 
         data, inside = self.data(validation=0.1), {}
@@ -314,7 +316,8 @@ class Bench:
         self.run("overhead", "A fit with a callback, over one without", contestants, 0, torch.equal)
         # Whole fits differ by more from round to round than a callback costs.
         for name in ("SWAG", "UncertaintyMonitor"):
-            share = statistics.median(inside[name]) / self.measured["overhead"]["no callback"].seconds
+            added = statistics.median(inside[name]) - statistics.median(inside[None])
+            share = added / self.measured["overhead"]["no callback"].seconds
             print(f"  the time inside {name}'s hooks adds {share:.1%}")
 
     def study(self):

@@ -131,9 +131,8 @@ def _calibrated(subject: Subject, sources: Sources, monitor: Any) -> Predictor:
     }
     uncalibrated = Predictor(draws, task, monitor.score, aims=aims, info=info).to(network.reference.device)
     predictor = calibrate(uncalibrated, transferred, names=names)
-    predictor.info["calibration"]["notes"] += [*dict.fromkeys(notes)] + _check_rows(
-        predictor, sources, record, monitor.trust_split
-    )
+    notes += _check_rows(predictor, sources, record, monitor.trust_split)
+    predictor.info["calibration"]["notes"] += dict.fromkeys(notes)  # each member of an ensemble may give the same
     return predictor
 
 

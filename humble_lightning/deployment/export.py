@@ -7,9 +7,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from humble_lightning.core.architecture import CALL_ERRORS
 from humble_lightning.core.predictor import Predictor
@@ -36,7 +39,17 @@ class _Flat(nn.Module):
         return {name: value for name, value in fields.items() if value is not None and name not in LEFT_OUT}
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.answer(*tensors).values())
+        with _LinearAsProduct():
+            return tuple(self.answer(*tensors).values())
+
+
+class _LinearAsProduct(TorchFunctionMode):
+    """Under vmap, torch's ``linear`` fixes every size of an input that has more than two axes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and len(args) == 3 and args[0].ndim > 2 and args[2] is not None:
+            return args[0] @ args[1].T + args[2]
+        return func(*args, **(kwargs or {}))
 
 
 @torch.no_grad()
@@ -66,7 +79,7 @@ def export_onnx(predictor: Predictor, path: str | Path, example: Inputs | None =
     flat = _Flat(predictor, example).eval()
     traced = named_tensors(take_rows(example, [0, -1, 0]))
     names = list(flat.answer(*traced.values()))
-    rows = torch.export.Dim("rows")
+    rows = torch.export.Dim.DYNAMIC
     free = {name: seen["shape"] for name, seen in predictor.inputs.tensors.items()}
     shapes = tuple(
         {0: rows} | {axis: torch.export.Dim.AUTO for axis, size in enumerate(free.get(name, []), 1) if size is None}

@@ -21,6 +21,7 @@ from humble_lightning.tasks import task_for
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.callback import HumbleCallback
 from humble_lightning.trainer.loaders import each_loader, first_batch
+from humble_lightning.trainer.sources import Sources
 from humble_lightning.witness.finding import Finding, declared_by
 from humble_lightning.witness.rehearsal import rehearse
 
@@ -99,11 +100,14 @@ def declared_test_step(trainer: Trainer, batch: Any) -> Finding | None:
 
 
 def held_out_batch(trainer: Trainer) -> tuple[Any, bool]:
-    """The fit's first validation batch, else the first of the given calibration rows, and whether it is the former."""
+    """The fit's first validation batch, else the first of the calibration rows, and whether it is the former."""
     with own_randomness(trainer.strategy.root_device):
         validation = each_loader(internals.fit_loaders(trainer, "val")) if trainer.limit_val_batches else []
-        given = [monitor.calibration for monitor in internals.callbacks(trainer, Declarations)]
-        batch = first_batch([*validation, *given, None][0])
+        loader = validation[0] if validation else None
+        for monitor in internals.callbacks(trainer, Declarations) if loader is None else ():
+            sources = Sources(trainer, calibration=monitor.calibration)
+            loader = None if sources.calibrates_on_validation else sources.calibration
+        batch = first_batch(loader)
         return batch if batch is None else internals.to_module(trainer, batch), bool(validation)
 
 

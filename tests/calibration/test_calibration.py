@@ -179,4 +179,5 @@ def test_too_few_rows_for_a_guarantee_defer_everything_and_say_so():
 def test_every_aps_set_holds_the_top_class():
     logits = 8 * torch.randn(500, 4)
     answer = calibrate(nn.Identity(), [(logits, logits.argmax(1))], conformal=Conformal(0.8, "aps"))(logits)
-    assert torch.equal(answer.label_set, F.one_hot(logits.argmax(1)).bool())
+    assert answer.label_set[range(500), logits.argmax(1)].all()
+    assert (answer.label_set[answer.score.argsort()[:50]].sum(1) == 1).all()

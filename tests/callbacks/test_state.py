@@ -63,7 +63,7 @@ def test_swag_follows_a_layer_that_is_unfrozen_and_one_that_is_pruned_after_it_b
     assert torch.allclose(mean["net.3.bias"], torch.stack(visited[4:]).mean(0), atol=1e-6)
     drawn = watch.predictor.draws.arguments()["overrides"]
     assert drawn["net.0.weight"].std(0).amax() > 0
-    assert torch.equal(drawn["net.3.weight"].std(0) == 0, module.net[3].weight == 0)
+    assert torch.equal((drawn["net.3.weight"] == 0).all(0), module.net[3].weight == 0)
 
 
 class TwoOptimisers(Project):

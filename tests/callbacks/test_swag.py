@@ -71,7 +71,7 @@ def test_impossible_starts_are_refused_before_training(callbacks, options, cause
 
 
 def test_a_fit_that_stops_before_the_start_is_tested_as_the_plain_network_and_says_so():
-    watch, logged = fit_and_test(SWAG(start=3), EarlyStopping("val_loss", min_delta=9, patience=1), max_epochs=9)
+    watch, _ = fit_and_test(SWAG(start=3), EarlyStopping("val_loss", min_delta=9, patience=1), max_epochs=9)
     assert (watch.results[0].name, watch.predictor.draws.count) == ("Project", 1)
     assert "These figures are without SWAG" in watch.results[0].warnings[0]
 

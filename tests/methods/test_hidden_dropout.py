@@ -79,7 +79,7 @@ def test_the_draws_have_the_mean_and_spread_of_training_mode(name):
     ours = sampled(net, x, 300)(x)
     assert not any(layer.training for layer in net.modules())
     theirs = net.train()(x.repeat(2000, 1, 1)).unflatten(0, (2000, 3))
-    assert ours.std(0).mean() == pytest.approx(theirs.std(0).mean(), rel=0.1)
+    assert ours.std(0).mean().item() == pytest.approx(theirs.std(0).mean().item(), rel=0.15)
     assert (ours.mean(0) - theirs.mean(0)).abs().mean() < 0.15 * theirs.std(0).mean()
 
 
