@@ -1,6 +1,5 @@
 """Image sets that come as arrays."""
 
-import zipfile
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from humble_lightning.data.assignment import hashes
 from humble_lightning.data.images import Images, image_format
 from humble_lightning.data.splits import Content, consecutive
 from humble_lightning.errors import HumbleError
@@ -75,7 +75,12 @@ class NPZ(Images):
         names = None
         if "class_names" in arrays:
             names = arrays["class_names"].astype(str).tolist()
-        return _content(parts, names, source=str(self.path.resolve()))
+        content = _content(parts, names, source=str(self.path.resolve()))
+        content.keys = hashes(image.tobytes() for image in content.inputs.numpy())[:, None]
+        # A file with its own test part, split by numbers of rows, is a standard set such as CIFAR-10.
+        counts_rows = any(isinstance(size, int) and size > 0 for size in self.sizes.values())
+        content.is_fixed = "test" in parts and counts_rows
+        return content
 
 
 class Downloaded(Images):
@@ -137,7 +142,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return dict(arrays)
-    except (ValueError, OSError, EOFError, TypeError, zipfile.BadZipFile) as error:
+    except Exception as error:  # a damaged file fails with whichever error its bytes happen to cause
         raise HumbleError(
             f"{path} is not a readable .npz file of plain arrays. Python objects are never loaded."
         ) from error
@@ -172,6 +177,8 @@ def _content(parts: dict[str, _Part], names: list[str] | None, source: str) -> C
         raise HumbleError(f"The images of {source} differ in shape: {shapes}.")
 
     targets = torch.cat([_labels(part, f"{name}_labels") for name, part in parts.items()])
+    if not len(targets):
+        raise HumbleError(f"{source} holds no images.")
     if not names:
         classes = min(int(targets.max()) + 1, MOST_CLASSES)
         names = [str(label) for label in range(classes)]

@@ -1,19 +1,25 @@
 """A user's own images, one folder for each class."""
 
+import itertools
+import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from humble_lightning.data.assignment import hashes
 from humble_lightning.data.images import Images, image_format
-from humble_lightning.data.photos import image_files, is_stray, normalise_name, read_photos
+from humble_lightning.data.photos import has_image_ending, image_files, is_stray, leads_back, normalise_name, read_photos
 from humble_lightning.data.splits import Content, consecutive
 from humble_lightning.errors import HumbleError, check_choice, check_count, check_positive
 from humble_lightning.files import existing
 
-#: The split that a folder of each name holds.
+log = logging.getLogger(__name__)
+
+#: The split that a folder holds whose name has this word.
 SPLIT_FOLDERS = {
     "train": "train",
     "training": "train",
@@ -21,6 +27,7 @@ SPLIT_FOLDERS = {
     "valid": "val",
     "validation": "val",
     "dev": "val",
+    "calib": "calibration",
     "calibration": "calibration",
     "test": "test",
     "testing": "test",
@@ -38,6 +45,8 @@ class ImageFolders(Images):
         channels: 3 for colour, 1 for grey.
         memory_gb: A set that takes more than this once resized is read from disk batch by batch.
         workers: Processes that read ahead for such a set.
+        white: The value of white in files of more than 8 bits, such as 4095 for 12. By default 65535, or 1 for floats.
+        top_is_class: Whether the top folders are the classes, even if they look like splits.
     """
 
     def __init__(
@@ -47,6 +56,8 @@ class ImageFolders(Images):
         channels: int = 3,
         memory_gb: float = 2.0,
         workers: int = 0,
+        white: int | None = None,
+        top_is_class: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -58,6 +69,8 @@ class ImageFolders(Images):
         self.channels = check_choice("channels", channels, (1, 3))
         self.memory_gb = check_positive("memory_gb", memory_gb, zero=True)
         self.workers = check_count("workers", workers, 0)
+        self.white = None if white is None else check_count("white", white)
+        self.top_is_class = top_is_class
 
     def read(self) -> Content:
         """Returns the images, with the classes numbered in the order of their names. Every file is read once."""
@@ -78,24 +91,38 @@ class ImageFolders(Images):
                 labels += [label_of[name]] * len(files)
                 counts[part] += len(files)
 
+        _check_linked_folders(paths)
         height, width = self.size
+        input_format = image_format(height, width, self.channels)
+        if self.white is not None:
+            input_format["white"] = self.white
+        inputs = _Photos(paths, self.size, self.channels, self.white).checked(self.memory_gb * 2**30)
+        # A photo is its bytes, under any name. Once edited, it is still known by its place.
+        identities = hashes(Path(path).read_bytes() for path in paths)
+        top = len(str(self.path))
+        places = hashes(normalise_name(os.path.splitext(path[top:])[0]) for path in paths)  # noqa: PTH122
         return Content(
             targets=torch.tensor(labels),
             parts=consecutive(counts),
             names=names,
-            input_format=image_format(height, width, self.channels),
+            input_format=input_format,
             source=str(self.path.resolve()),
-            inputs=_Photos(paths, self.size, self.channels).checked(self.memory_gb * 2**30),
+            inputs=inputs,
             row_names=[normalise_name(path.rpartition(os.sep)[2]) for path in paths],
+            keys=torch.stack([identities, places], 1),
         )
 
     def _part_folders(self) -> dict[str, Path]:
         if not self.path.is_dir():
             raise HumbleError(f"{self.path} is not a folder.")
+        if self.top_is_class:
+            return {"train": self.path}
         folders = _subfolders(self.path)
-        parts = [SPLIT_FOLDERS.get(folder.name.lower()) for folder in folders]
-        if "train" not in parts or not _holds_classes(folders[parts.index("train")]):
-            return {"train": self.path}  # a class may well be called "train", and then holds images itself
+        parts = [_split_named(folder.name) for folder in folders]
+        # A class may well be called "train", and then holds images itself.
+        if "train" not in parts or not _class_names(folders[parts.index("train")]):
+            _check_are_classes(folders, parts)
+            return {"train": self.path}
 
         part_folders = {}
         for folder, part in zip(folders, parts, strict=True):
@@ -104,7 +131,8 @@ class ImageFolders(Images):
             is_repeated = part is not None and parts.count(part) > 1
             if is_unknown or is_repeated:
                 raise HumbleError(
-                    f"Cannot tell which split {folder} is. Use train, val, calibration and test, once each."
+                    f"Cannot tell which split {folder} is. Use train, val, calibration and test, once each. "
+                    "If the top folders are the classes, set top_is_class."
                 )
             if part and has_images:
                 part_folders[part] = folder
@@ -114,14 +142,15 @@ class ImageFolders(Images):
 class _Photos:
     """Stands in for a tensor of images, and reads the rows that it is indexed with from disk."""
 
-    def __init__(self, paths: list[str], size: list[int], channels: int) -> None:
+    def __init__(self, paths: list[str], size: list[int], channels: int, white: int | None) -> None:
         self.paths = paths
         self.size = size
         self.channels = channels
+        self.white = white
 
     def __getitem__(self, rows: Tensor) -> Tensor:
         paths = [self.paths[row] for row in rows.tolist()]
-        images, problems = read_photos(paths, self.size, self.channels)
+        images, problems = read_photos(paths, self.size, self.channels, self.white)
         faults = [f"{path} ({problem})" for path, problem in zip(paths, problems, strict=True) if problem]
         if faults:
             pronoun = "it" if len(faults) == 1 else "them"
@@ -142,12 +171,50 @@ class _Photos:
         return images
 
 
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(entry for entry in folder.iterdir() if not is_stray(entry.name))
+    except OSError as error:
+        raise HumbleError(f"Cannot list the folder {folder}: {error.strerror}.") from error
+
+
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if entry.is_dir() and not is_stray(entry.name))
+    return [entry for entry in _entries(folder) if entry.is_dir() and not leads_back(entry)]
 
 
-def _holds_classes(folder: Path) -> bool:
-    return any(image_files(subfolder) for subfolder in _subfolders(folder))
+def _split_named(name: str) -> str | None:
+    """The split in a name such as ``training_set``, ``TestData`` or ``val2017``."""
+    words = re.findall(r"[a-z]+", name.lower())
+    stems = {re.sub(r"(data)?(set|data|images)$", "", word) for word in words}
+    splits = {SPLIT_FOLDERS[stem] for stem in stems if stem in SPLIT_FOLDERS}
+    if len(splits) != 1:
+        return None
+    return splits.pop()
+
+
+def _class_names(folder: Path) -> set[str]:
+    return {normalise_name(subfolder.name) for subfolder in _subfolders(folder) if image_files(subfolder)}
+
+
+def _check_are_classes(folders: list[Path], parts: list[str | None]) -> None:
+    """Splits under unknown names, or without classes inside, would train a model to tell the splits apart."""
+    advice = "If they are the classes, set top_is_class. If they are splits, lay them out as train/CLASS and test/CLASS."
+    if {"train"} < set(parts) - {None} and None not in parts:
+        raise HumbleError(f"The folders {[folder.name for folder in folders]} look like splits. {advice}")
+    nested = {folder: names for folder in folders if len(names := _class_names(folder)) > 1}
+    for first, second in itertools.combinations(nested, 2):
+        shared = sorted(nested[first] & nested[second])
+        if len(shared) > 1:
+            raise HumbleError(f"{first} and {second} both hold the folders {shared[:MOST_FAULTS_NAMED]}. {advice}")
+
+
+def _check_linked_folders(paths: list[str]) -> None:
+    """A link from one class or split into another would give its photos two labels."""
+    seen: dict[str, str] = {}
+    for folder in dict.fromkeys(path.rpartition(os.sep)[0] for path in paths):
+        other = seen.setdefault(os.path.realpath(folder), folder)
+        if other != folder:
+            raise HumbleError(f"{other} and {folder} are one folder, through a link. Remove the link.")
 
 
 def _files_by_class(folder: Path) -> dict[str, list[str]]:
@@ -156,6 +223,13 @@ def _files_by_class(folder: Path) -> dict[str, list[str]]:
     for subfolder in _subfolders(folder):
         if files := image_files(subfolder):
             classes.setdefault(normalise_name(subfolder.name), []).extend(files)
+        else:
+            log.warning("%s holds no image in a known format, and is no class.", subfolder)
     if not classes:
         raise HumbleError(f"{folder} has no folders with images. Each class needs a folder of its own.")
+    for entry in _entries(folder):
+        if entry.is_symlink() and not entry.exists():
+            raise HumbleError(f"The link {entry} leads nowhere. Mend or remove it.")
+    if loose := [entry.name for entry in _entries(folder) if has_image_ending(entry.name) and entry.is_file()]:
+        log.warning("%d images in %s are in no class's folder, and are left out: %s", len(loose), folder, loose[:10])
     return dict(sorted(classes.items()))

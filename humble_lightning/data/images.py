@@ -29,7 +29,7 @@ class Images(Splits):
         self._on_device: Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_on_device": None}
+        return super().__getstate__() | {"_on_device": None}
 
     def dataset(self, rows: Tensor, split: str) -> Dataset:
         """Returns batches of images in [0, 1], of shape ``(rows, channels, height, width)``, and their labels."""

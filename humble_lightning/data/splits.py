@@ -1,6 +1,7 @@
 """Divides a data set into training, validation, calibration and test rows."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,10 +12,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from humble_lightning.core.digests import digest
+from humble_lightning.data import assignment
+from humble_lightning.data.assignment import SPLITS, TRAIN, UNKNOWN, Parts
 from humble_lightning.errors import HumbleError, check_choice, check_count, check_fraction
 from humble_lightning.files import check_version
 
-STATE_VERSION = 1
+log = logging.getLogger(__name__)
+
+#: Version 2 adds the split's settings and the record of each row's split.
+STATE_VERSION = 2
 
 
 @dataclass
@@ -35,10 +41,18 @@ class Content:
     inputs: Any
     #: Of files, whose order can change while their labels' does not.
     row_names: list[str] | None = None
+    #: Integers of shape ``(rows, keys)``, for data that can change. The first is the row's identity, which decides its
+    #: split. The others let a checkpoint know a row that was edited.
+    keys: Tensor | None = None
+    #: Whether the source is a standard one, whose splits go by position although its rows have keys.
+    is_fixed: bool = False
 
 
 class Splits(LightningDataModule):
-    """Sizes are fractions, or whole numbers of rows. Rows are chosen at random, by ``seed`` alone.
+    """Sizes are fractions, or whole numbers of rows. A row's split follows from ``seed`` and the row itself.
+
+    So a fraction is each row's chance, and adding, removing or moving other rows changes nothing. Data sets that cannot
+    change are split by position, in exact sizes. A checkpoint keeps each row that it knows in the split that it had.
 
     Args:
         batch_size: For training.
@@ -48,6 +62,7 @@ class Splits(LightningDataModule):
         test: Taken from the training rows, unless the source has its own.
         calibration_from: ``test`` leaves all training rows to training, and evaluates on the remaining test rows.
         seed: Of the split. Runs that share it can be compared row by row.
+        by_position: Whether to split any data by position, as version 0.1.0 did.
     """
 
     def __init__(
@@ -59,6 +74,7 @@ class Splits(LightningDataModule):
         test: int | float = 0.2,
         calibration_from: Literal["train", "test"] = "train",
         seed: int = 0,
+        by_position: bool = False,
     ) -> None:
         super().__init__()
         self.batch_size = check_count("batch_size", batch_size)
@@ -71,7 +87,14 @@ class Splits(LightningDataModule):
         }
         self.calibration_from = check_choice("calibration_from", calibration_from, ("train", "test"))
         self.seed = check_count("seed", seed, 0)
+        self.by_position = by_position
         self.workers = 0
+        # The keys and splits of a checkpoint's rows that this data lacks. They may come back.
+        self._absent: dict[str, Tensor] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A loader's workers get a copy, and a Trainer in mid-run cannot be pickled.
+        return vars(self) | {"trainer": None}
 
     def read(self) -> Content:
         """Returns the whole data set. It is called once."""
@@ -98,24 +121,7 @@ class Splits(LightningDataModule):
     @functools.cached_property
     def rows(self) -> dict[str, Tensor]:
         """The indices into ``content`` of each of ``train``, ``val``, ``calibration`` and ``test``."""
-        generator = torch.Generator().manual_seed(self.seed)
-        parts = dict(self.content.parts)
-        for split, size in self.sizes.items():
-            if split in parts:
-                continue
-            origin = self.calibration_from if split == "calibration" else "train"
-            remaining = parts[origin]
-            # A fraction of the training rows counts those that earlier splits took.
-            whole = self.content.parts["train"] if origin == "train" else remaining
-            count = _row_count(size, len(whole))
-            if count >= len(remaining):
-                raise HumbleError(
-                    f"The {split} split asks for {count} rows, and only {len(remaining)} {origin} rows are left."
-                )
-            shuffled = remaining[torch.randperm(len(remaining), generator=generator)]
-            parts[split] = shuffled[:count]
-            parts[origin] = shuffled[count:]
-        return parts
+        return self._drawn()
 
     @property
     def target_names(self) -> list[str]:
@@ -157,31 +163,112 @@ class Splits(LightningDataModule):
         return self._loader("test", self.eval_batch_size)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns what a checkpoint needs to recognise this data and its training rows."""
+        """Returns what a checkpoint needs to recognise this data, and to keep each row in its split."""
         content = self.content
-        rows = self.rows["train"]
-        row_names = []
-        if content.row_names:
-            row_names = [content.row_names[row] for row in rows.tolist()]
         return {
             "names": content.names,
             "input_format": content.input_format,
             "source": content.source,
-            "split": digest([rows, content.targets[rows], len(content.parts["train"]), *row_names]),
+            "split": self._digest(self.rows),
+            "settings": self._settings(),
+            "record": self._record(),
             "version": STATE_VERSION,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Refuses a checkpoint with other classes or inputs, or with another split of the same source."""
+        """Takes over a checkpoint's split. Refuses other classes or inputs, and a split that cannot be kept."""
         check_version("The checkpoint's data state", state_dict.get("version"), STATE_VERSION)
-        now = self.state_dict()
+        content = self.content
         for key, what in (("names", "classes or targets"), ("input_format", "inputs")):
-            if now[key] != state_dict[key]:
-                raise HumbleError(f"The checkpoint's {what} are {state_dict[key]}, and this data's are {now[key]}.")
-        if now["source"] == state_dict["source"] and now["split"] != state_dict["split"]:
+            now = getattr(content, key)
+            if now != state_dict[key]:
+                raise HumbleError(f"The checkpoint's {what} are {state_dict[key]}, and this data's are {now}.")
+        if state_dict.get("record") is None or content.keys is None:
+            self._restore_by_position(state_dict)
+        else:
+            self._restore_by_keys(state_dict)
+
+    def _drawn(self) -> Parts:
+        content = self.content
+        arguments = (content.parts, self.sizes, self.calibration_from, self.seed)
+        if content.keys is None or content.is_fixed or self.by_position:
+            return assignment.by_position(*arguments)
+        return assignment.by_identity(*arguments, content.keys[:, 0])
+
+    def _settings(self) -> list[Any]:
+        return [*self.sizes.values(), self.calibration_from, self.seed]
+
+    def _digest(self, parts: Parts) -> str:
+        content = self.content
+        rows = parts["train"]
+        row_names = []
+        if content.row_names:
+            row_names = [content.row_names[row] for row in rows.tolist()]
+        return digest([rows, content.targets[rows], len(content.parts["train"]), *row_names])
+
+    def _keys(self) -> Tensor:
+        """While all targets are as they were, a row's position is one more way to know it."""
+        content = self.content
+        assert content.keys is not None
+        positions = assignment.mixed(torch.arange(len(content.keys)), assignment.hashes([digest(content.targets)]))
+        return torch.column_stack([content.keys, positions])
+
+    def _record(self) -> dict[str, Tensor] | None:
+        if self.content.keys is None:
+            return None
+        keys = self._keys()
+        record = {"keys": keys, "splits": assignment.split_codes(self.rows, len(keys))}
+        if self._absent is None:
+            return record
+        return {name: torch.cat([values, self._absent[name]]) for name, values in record.items()}
+
+    def _restore_by_position(self, state: dict[str, Any]) -> None:
+        """Fixed data, and every checkpoint of version 1, has only a digest of its training rows."""
+        parts = assignment.by_position(self.content.parts, self.sizes, self.calibration_from, self.seed)
+        if self._digest(parts) != state["split"]:
             raise HumbleError(
-                f"The rows of {now['source']} or the split's settings have changed since this checkpoint was trained, "
-                "so its training rows could land in calibration or testing. Restore them, or fit again."
+                f"The rows of {self.content.source} or the split's settings are not those that this checkpoint was "
+                f"trained with, from {state['source']}. It does not list its rows, so its training rows could land in "
+                "calibration or testing. Restore them, or fit again."
+            )
+        self.rows = parts
+
+    def _restore_by_keys(self, state: dict[str, Any]) -> None:
+        content = self.content
+        record = {name: values.cpu() for name, values in state["record"].items()}
+        records = assignment.recognise(self._keys(), record["keys"])
+        is_known = records != UNKNOWN
+        recorded = record["splits"][records].where(is_known, UNKNOWN)
+
+        parts = self._drawn()
+        codes = assignment.split_codes(parts, len(records))
+        if state["settings"] == self._settings():
+            # What the source itself sets apart stays there.
+            drawn = [code for code, split in enumerate(SPLITS) if split == "train" or split not in content.parts]
+            rows = content.parts["train"]
+            rows = rows[torch.isin(recorded[rows], torch.tensor(drawn))]
+            codes[rows] = recorded[rows]
+        if leaked := int(((recorded == TRAIN) & (codes != TRAIN)).sum()):
+            raise HumbleError(
+                f"The split's settings or the parts of {content.source} have changed since this checkpoint was "
+                f"trained, so {leaked} of its training rows could land in calibration or testing. Restore them, or "
+                "fit again."
+            )
+        parts = assignment.with_codes(parts, codes)
+        for split in ("train", "calibration", "test"):
+            if len(self.rows[split]) and not len(parts[split]):
+                raise HumbleError(f"{content.source} has none of this checkpoint's {split} rows left, and no new ones.")
+        self.rows = parts
+
+        is_absent = ~torch.isin(torch.arange(len(record["keys"])), records)
+        self._absent = {name: values[is_absent] for name, values in record.items()}
+        if is_absent.any() and not is_known.all():
+            log.warning(
+                "%s lacks %d of the checkpoint's rows and has %d new ones. If those are edited copies, some that are "
+                "now tested were trained on.",
+                content.source,
+                is_absent.sum(),
+                (~is_known).sum(),
             )
 
     def _loader(self, split: str, batch_size: int, **options: Any) -> DataLoader:
@@ -232,9 +319,3 @@ def _check_size(name: str, size: int | float) -> int | float:
     if isinstance(size, int) or size == 0:
         return check_count(name, int(size), 0)
     return check_fraction(name, size)
-
-
-def _row_count(size: int | float, whole: int) -> int:
-    if isinstance(size, int):
-        return size
-    return max(1, round(size * whole))

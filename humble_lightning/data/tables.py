@@ -1,6 +1,8 @@
 """A CSV file with named target and feature columns."""
 
 import json
+import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from humble_lightning.data.assignment import hashes, mixed, numbered
 from humble_lightning.data.csv_file import MISSING, CSVFile, describe_bad_cell
+from humble_lightning.data.csv_lines import column_key
+from humble_lightning.data.limits import UNLIMITED, column_limits
 from humble_lightning.data.splits import Batches, Content, Splits
 from humble_lightning.errors import HumbleError, check_choice, check_count
 from humble_lightning.files import existing
@@ -18,6 +23,10 @@ from humble_lightning.files import existing
 MOST_CATEGORIES = 1000
 # These often mean no value, but are also common names of real categories.
 CATEGORY_NAMES = ("none", "-")
+
+_WHOLE_NUMBER = re.compile(r"(?P<digits>-?\d+)[.,]0{1,2}")
+_PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_CELLS_HASHED_AT_ONCE = 2**17
 
 
 class CSV(Splits):
@@ -70,17 +79,22 @@ class CSV(Splits):
         if self.row_name:
             named.append(self.row_name)
         file = CSVFile(self.path, named + list(self.features or ()), self.encoding)
+        text_columns = list(named)
+        if not self.classify:
+            text_columns = text_columns[len(self.targets) :]
+        texts = file.texts(text_columns)
         input_format = {
             "kind": "table",
             "features": self._feature_names(file, named),
-            "categories": {name: _categories(file, name) for name in self.categorical},
+            "categories": {name: _categories(file, name, texts[name]) for name in self.categorical},
             "name": self.row_name,
         }
         if self.classify:
             inputs = self._read_checked(file, input_format)
-            names = _categories(file, self.targets[0])
-            label_of = {name: label for label, name in enumerate(names)}
-            targets = torch.tensor([label_of[text] for text in file.texts(self.targets[0])])
+            (target,) = self.targets
+            names = _categories(file, target, texts[target])
+            _check_numeric_classes(file, target, names)
+            targets = torch.from_numpy(_codes(texts[target], names))
         else:
             # Read together, so that the targets' cells help to tell the decimal mark.
             values = self._read_checked(file, input_format, self.targets)
@@ -94,7 +108,21 @@ class CSV(Splits):
             input_format=input_format,
             source=str(self.path.resolve()),
             inputs=inputs,
+            keys=self._row_keys(inputs, targets, input_format["features"], texts),
+            is_fixed=bool(self.test_rows),
         )
+
+    @property
+    def input_format(self) -> dict[str, Any]:
+        """How a file becomes an input. ``limits`` holds the lowest and the highest plausible value of each input."""
+        content = self.content
+        rows = self.rows["train"]
+        width = content.inputs.shape[1]
+        lows = [-UNLIMITED] * width
+        highs = [UNLIMITED] * width
+        for column in range(len(content.input_format["features"])):
+            lows[column], highs[column] = column_limits(content.inputs[rows, column].double().numpy())
+        return content.input_format | {"limits": [lows, highs]}
 
     def dataset(self, rows: Tensor, split: str) -> Dataset:
         """Returns batches of unscaled inputs, of shape ``(rows, inputs)``, and their targets."""
@@ -104,6 +132,22 @@ class CSV(Splits):
         """Returns ``num_features``, and ``num_classes`` or ``num_targets``."""
         outputs = "num_classes" if self.classify else "num_targets"
         return {"num_features": self.content.inputs.shape[1], outputs: len(self.target_names)}
+
+    def _row_keys(self, inputs: Tensor, targets: Tensor, features: list[str], texts: dict[str, list[str]]) -> Tensor:
+        """A row is its inputs and its target. Once edited, it is still known by its inputs or by its name."""
+        by_inputs = _hash_numbers(inputs[:, : len(features)], features)
+        for name in self.categorical:
+            by_inputs += _hash_texts(texts[name], name)
+        if self.classify:
+            by_target = _hash_texts(texts[self.targets[0]], self.targets[0])
+        else:
+            by_target = _hash_numbers(targets, self.targets)
+        # Equal rows are common where columns take few values, and must not all land in one split.
+        identities = numbered(by_inputs + by_target)
+        by_name = identities
+        if self.row_name:
+            by_name = hashes(texts[self.row_name])
+        return torch.stack([identities, by_inputs, by_name], 1)
 
     def _feature_names(self, file: CSVFile, named: Sequence[str]) -> list[str]:
         features = self.features
@@ -135,7 +179,7 @@ class CSV(Splits):
         try:
             folds = json.loads(Path(self.test_rows).read_bytes())
             test = rows[folds[self.fold]]
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, OSError) as error:
             raise HumbleError(f"{self.test_rows} does not list rows below {row_count} for fold {self.fold}.") from error
         return {"train": rows[~torch.isin(rows, test)], "test": test}
 
@@ -156,7 +200,7 @@ def read_rows(
 
     Args:
         file: The table.
-        input_format: Names its ``features`` and its columns' ``categories``.
+        input_format: Names its ``features`` and its columns' ``categories``, and perhaps the inputs' ``limits``.
         decimal: The decimal mark, if the file's numbers leave it open.
         targets: Further columns of numbers, which come first.
 
@@ -167,19 +211,17 @@ def read_rows(
     names = [*targets, *input_format["features"]]
     numbers = file.numbers(names, decimal)
     problems: dict[int, str] = {}
-    for name, values in zip(names, numbers.T, strict=True):
-        bad_rows = np.flatnonzero(np.isnan(values)).tolist()
-        if not bad_rows:
-            continue
-        texts = file.texts(name)
-        for row in bad_rows:
-            problems.setdefault(row, describe_bad_cell(row, name, texts[row]))
+    is_bad = np.isnan(numbers)
+    for row in np.flatnonzero(is_bad.any(1)).tolist():
+        name = names[is_bad[row].argmax()]
+        problems[row] = describe_bad_cell(row, name, file.cell(row, name))
+    if "limits" in input_format:
+        problems = _far_cells(file, numbers[:, len(targets) :], input_format) | problems
 
     blocks = [numbers]
-    for name, categories in input_format["categories"].items():
-        texts = file.texts(name)
-        code_of = {category: code for code, category in enumerate(categories)}
-        codes = np.array([code_of.get(text, -1) for text in texts])
+    for name, texts in file.texts(list(input_format["categories"])).items():
+        categories = input_format["categories"][name]
+        codes = _codes(texts, categories)
         one_hot = codes[:, None] == np.arange(len(categories))
         blocks.append(one_hot)
         for row in np.flatnonzero(codes < 0).tolist():
@@ -189,6 +231,35 @@ def read_rows(
     return table.to(torch.get_default_dtype()), problems
 
 
+def _far_cells(file: CSVFile, features: np.ndarray, input_format: dict[str, Any]) -> dict[int, str]:
+    names = input_format["features"]
+    lows, highs = np.array(input_format["limits"])[:, : len(names)]
+    is_far = (features < lows) | (features > highs)
+    problems = {}
+    for row in np.flatnonzero(is_far.any(1)).tolist():
+        column = is_far[row].argmax()
+        side = "below" if features[row, column] < lows[column] else "above"
+        problems[row] = (
+            f"data row {row + 1}, column {names[column]!r} holds {file.cell(row, names[column])!r}, "
+            f"which is far {side} the range of the training rows"
+        )
+    return problems
+
+
+def _hash_numbers(values: Tensor, names: Sequence[str]) -> Tensor:
+    """Neither the columns' order nor digits beyond float32 count. Adding zero turns -0 into 0."""
+    salts = hashes(map(column_key, names))
+    chunks = values.split(max(1, _CELLS_HASHED_AT_ONCE // max(1, len(names))))
+    words = ((chunk.float() + 0).view(torch.int32).long() for chunk in chunks)
+    return torch.cat([mixed(chunk, salts).sum(1) for chunk in words])
+
+
+def _hash_texts(texts: list[str], name: str) -> Tensor:
+    distinct = list(set(texts))
+    codes = torch.from_numpy(_codes(texts, distinct))
+    return mixed(hashes(map(_spelling, distinct)), hashes([column_key(name)]))[codes]
+
+
 def _ends_in_totals(values: Tensor) -> bool:
     last = values[-1]
     if len(values) <= 2 or not last.any():
@@ -196,9 +267,35 @@ def _ends_in_totals(values: Tensor) -> bool:
     return torch.allclose(values[:-1].sum(0), last, rtol=1e-4)
 
 
-def _categories(file: CSVFile, name: str) -> list[str]:
-    texts = file.texts(name)
-    categories = sorted(set(texts))
+def _spelling(text: str) -> str:
+    """Exports write a whole number as 1 or 1.0, and an accent as one character or two."""
+    if match := _WHOLE_NUMBER.fullmatch(text):
+        return match["digits"]
+    return unicodedata.normalize("NFC", text)
+
+
+def _codes(texts: list[str], categories: Sequence[str]) -> np.ndarray:
+    """The index of each text's category, or -1."""
+    code_of = {_spelling(category): code for code, category in enumerate(categories)}
+    known = {text: code_of.get(_spelling(text), -1) for text in set(texts)}
+    known |= {category: code for code, category in enumerate(categories)}
+    return np.array([known[text] for text in texts])
+
+
+def _check_numeric_classes(file: CSVFile, name: str, classes: list[str]) -> None:
+    spellings: dict[float, str] = {}
+    for text in filter(_PLAIN_NUMBER.fullmatch, classes):
+        other = spellings.setdefault(float(text), text)
+        if other != text:
+            raise HumbleError(
+                f"In {file.path}, column {name!r} has both {other!r} and {text!r}. Spell each class one way, or put "
+                "a letter before the codes if they are different classes."
+            )
+
+
+def _categories(file: CSVFile, name: str, texts: list[str]) -> list[str]:
+    longest_first = sorted(set(texts), key=lambda text: (len(text), text), reverse=True)
+    categories = sorted({_spelling(text): text for text in longest_first}.values())
     spellings: dict[str, str] = {}
     for text in categories:
         if text.lower() in MISSING and text.lower() not in CATEGORY_NAMES:

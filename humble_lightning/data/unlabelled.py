@@ -36,13 +36,13 @@ def unlabelled(
     Args:
         path: A folder, an image, an ``.npz`` or a CSV file.
         input_format: That of the datamodule that the model was trained on.
-        strict: Whether a row that cannot be read is an error.
+        strict: Whether a row that cannot be read is an error. One outside the training range is then no problem.
         decimal: The decimal mark of a CSV file whose numbers leave it open.
         encoding: Of a CSV file.
 
     Returns:
         A loader of dictionaries. ``input`` has the shape ``(rows, channels, height, width)`` or ``(rows, inputs)``.
-        Where the source has them, ``name`` names each row, and ``problem`` says why one could not be read.
+        Where the source has them, ``name`` names each row, and ``problem`` says why one cannot be answered.
     """
     path = existing(path, "input")
     if input_format is None:
@@ -50,6 +50,8 @@ def unlabelled(
             "This model was trained on data of your own, so how a file becomes its input is not known. Give the "
             "inputs as a datamodule or loader."
         )
+    if strict:  # unfamiliar rows are meant to lie far out
+        input_format = {key: value for key, value in input_format.items() if key != "limits"}
     dataset: _Inputs
     if input_format["kind"] == "table":
         dataset = _TableRows(path, input_format, decimal, encoding)
@@ -95,12 +97,13 @@ class _ImageFiles(_Inputs):
             raise HumbleError(f"{path} holds no images, and this model takes images.")
         self.size = input_format["size"]
         self.channels = input_format["channels"]
+        self.white = input_format.get("white")
         height, width = self.size
         super().__init__(len(self.paths), height * width * self.channels)
 
     def read(self, rows: Tensor) -> dict[str, Any]:
         paths = [self.paths[row] for row in rows.tolist()]
-        images, problems = read_photos(paths, self.size, self.channels)
+        images, problems = read_photos(paths, self.size, self.channels, self.white)
         names = [os.path.relpath(path, self.root) for path in paths]
         return {"input": as_floats(images), "name": names, "problem": problems}
 
@@ -129,7 +132,7 @@ class _TableRows(_Inputs):
         self.names = None
         name_column = input_format["name"]
         if name_column and file.has_column(name_column):
-            self.names = file.texts(name_column)
+            self.names = file.texts([name_column])[name_column]
         super().__init__(file.row_count, self.values.shape[1])
 
     def read(self, rows: Tensor) -> dict[str, Any]:

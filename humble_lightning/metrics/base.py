@@ -19,6 +19,12 @@ class Estimator(Metric):
     higher_is_better: bool | None = False
     full_state_update = False
 
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # A MetricCollection updates only one of the metrics whose states are equal after the first batch, whatever
+        # they count. NaN equals nothing, so ours stay apart.
+        self.add_state("apart", torch.tensor(math.nan), "sum")
+
     def compute(self) -> Tensor:
         """Returns the value as a scalar tensor."""
         return torch.tensor(self._estimate().value, device=self.device)
@@ -30,6 +36,14 @@ class Estimator(Metric):
 
     def _estimate(self) -> Estimate:
         raise NotImplementedError
+
+    @override
+    def _sync_dist(self, *args: Any, **kwargs: Any) -> None:
+        # Processes must send one type, and one without rows cannot know the others'. Unsyncing undoes this.
+        for name, state in self.metric_state.items():
+            if isinstance(state, list):
+                setattr(self, name, [joined(state).to(self.device, torch.float64)])
+        super()._sync_dist(*args, **kwargs)
 
 
 class Rate(Estimator):

@@ -131,7 +131,7 @@ class ExpectedCalibrationError(Estimator):
     @override
     def sync(self, *args: Any, **kwargs: Any) -> None:
         """Joins the states of all processes."""
-        self._bin_waiting()  # so that a process without rows sends tensors of the same type
+        self._bin_waiting()  # so that only sums travel
         super().sync(*args, **kwargs)
 
     def binned(self) -> Tensor:
