@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from humble_lightning.callbacks.predicting import Predicting, joined
 from humble_lightning.deployment.table import Table
 from humble_lightning.errors import HumbleError
-from humble_lightning.files import writable
+from humble_lightning.files import claimed, writable
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.callback import HumbleCallback
 
@@ -47,6 +47,7 @@ class PredictionWriter(HumbleCallback):
         for number, shard in enumerate(internals.callbacks(trainer, Predicting)[0].shards):
             tables = shard.gather(trainer, self._tables.pop(number, Table()))
             if trainer.is_global_zero:
-                self.paths.append(writable(self.path))
                 whole = tables[0] if len(tables) == 1 else joined(tables)
-                whole.write_csv(self.paths[-1])
+                with claimed(self.path) as path:
+                    whole.write_csv(path)
+                self.paths.append(path)

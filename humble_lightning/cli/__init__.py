@@ -11,6 +11,7 @@ from typing import NamedTuple
 from humble_lightning import __version__
 from humble_lightning.allocator import keep_freed_memory
 from humble_lightning.errors import HumbleError
+from humble_lightning.files.paths import NO_ROOM
 
 
 class Command(NamedTuple):
@@ -96,11 +97,15 @@ def _run_quietly(command: str, arguments: Sequence[str]) -> None:
         module.main(command, arguments)
 
 
-def _user_fault(error: BaseException | None) -> HumbleError | None:
-    """The parser wraps what a constructor raises."""
-    while error is not None and not isinstance(error, HumbleError):
+def _user_fault(error: BaseException | None) -> str | None:
+    """The parser wraps what a constructor raises, and a logger's own writes can fill the disk too."""
+    while error is not None:
+        if isinstance(error, HumbleError):
+            return str(error)
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            return f"Cannot write {error.filename or 'the results'}: {error.strerror}."
         error = error.__cause__
-    return error
+    return None
 
 
 def _is_no_advert(record: logging.LogRecord) -> bool:

@@ -6,23 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import nn, optim
 
-from humble_lightning.attacks import PGD
 from humble_lightning.callbacks import Method
-from humble_lightning.cli import configs, packages
+from humble_lightning.cli import configs
 from humble_lightning.cli.configs import Config
+from humble_lightning.cli.trust import Trust
 from humble_lightning.core.digests import digest
-from humble_lightning.core.predictor import Score
 from humble_lightning.errors import HumbleError
-from humble_lightning.evaluation import Shift
-from humble_lightning.files import check_version, read_tensors, unused
+from humble_lightning.files import check_version, claim, is_remote, read_tensors
 from humble_lightning.trainer.callback import HumbleCallback
 
 CHECKPOINT_KEY = "humble_config"
 VERSION = 1
-#: What a checkpoint may have built when its config is read, besides Lightning's datamodules and callbacks.
-KNOWN_BASES = (nn.Module, optim.Optimizer, optim.lr_scheduler.LRScheduler, PGD, Shift, Score)
 #: The Trainer's settings that belong to one machine or one launch.
 LOCAL_SETTINGS = (
     "accelerator",
@@ -60,9 +55,8 @@ class KeepConfig(HumbleCallback):
         """Writes ``config.yaml``, under a new name if the log folder has one."""
         super().setup(trainer, pl_module, stage)
         folder = trainer.log_dir  # a broadcast, so every rank must ask
-        if trainer.is_global_zero and trainer.loggers and folder and "://" not in folder:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            unused(Path(folder) / "config.yaml").write_text(self.text, encoding="utf-8")
+        if trainer.is_global_zero and trainer.loggers and folder and not is_remote(folder):
+            claim(Path(folder) / "config.yaml").write_text(self.text, encoding="utf-8")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Adds the portable part of the config, as JSON text."""
@@ -79,11 +73,13 @@ class FitRecord:
     training_digest: str = ""
 
 
-def read_fit_record(path: str | Path, *, resuming: bool) -> FitRecord:
-    """Reads a checkpoint's config, and refuses one that would build more than the parts of a run.
+def read_fit_record(path: str | Path, trust: Trust, replaced: Config, *, resuming: bool) -> FitRecord:
+    """Reads a checkpoint's config, and refuses one that names code which the user does not vouch for.
 
     Args:
         path: A Lightning checkpoint, from ``humble fit`` or from Python.
+        trust: What the command line vouches for.
+        replaced: The class that the command line gives the model and the data, or None.
         resuming: Whether training goes on. If not, the config leaves out what only training needs.
 
     Returns:
@@ -98,14 +94,15 @@ def read_fit_record(path: str | Path, *, resuming: bool) -> FitRecord:
 
     entry = checkpoint.get(CHECKPOINT_KEY)
     if entry is None:
-        return FitRecord(blueprint_config(checkpoint.get("blueprint")), str(path))
-    check_version(f"The config in {path}", entry.get("version"), VERSION)
-    config = json.loads(configs.with_public_names(entry["config"]))
-    config.setdefault("monitor", {})["output_dir"] = None
-    _check_named_code(config, path)
-
+        return FitRecord(trust.checked(blueprint_config(checkpoint.get("blueprint")), path), str(path))
+    config = _stored_config(entry, path)
     training_digest = digest(config | {"seed_everything": None, "monitor": None})
     config["trainer"] = _without_local_settings(config["trainer"])
+    for section, class_path in replaced.items():
+        own_path = config.get(section, {}).get("class_path")
+        if class_path and own_path != class_path and not trust.admits(str(own_path)):
+            config.pop(section, None)
+    trust.checked(config, path)
     if not resuming:
         config = for_testing(config)
     return FitRecord(config, training_digest)
@@ -137,15 +134,20 @@ def blueprint_config(blueprint: dict[str, Any] | None) -> Config:
     return {"model": {"class_path": class_path, "init_args": blueprint["arguments"]}}
 
 
-def _check_named_code(config: Config, path: str | Path) -> None:
-    for class_path in configs.class_paths(config):
-        named = configs.import_class(class_path)
-        if not issubclass(named, KNOWN_BASES) and packages.package_of(named) is None:
-            raise HumbleError(f"The config in {path} names {class_path}, which is never built from a checkpoint.")
-    model_package = config.get("model", {}).get("class_path", "").partition(".")[0]
-    adapter = config["monitor"].get("adapter")
-    if isinstance(adapter, str) and adapter.partition(".")[0] != model_package:
-        raise HumbleError(f"The config in {path} names the function {adapter}, which is not in the model's package.")
+def _stored_config(entry: Any, path: str | Path) -> Config:
+    """Only what ``portable`` writes: any other key could name a file of further settings, or where to write."""
+    try:
+        check_version(f"The config in {path}", entry.get("version"), VERSION)
+        stored = json.loads(configs.with_public_names(entry["config"]))
+        config = {section: stored[section] for section in _PORTABLE_SECTIONS if section in stored}
+        config["monitor"] = stored.get("monitor", {}) | {"output_dir": None}
+        config["trainer"] = {key: value for key, value in stored["trainer"].items() if key.isidentifier()}
+        parts = [config[section] for section in ("model", "data") if section in config]
+        if not all(isinstance(part["class_path"], str) for part in parts + configs.callback_list(config["trainer"])):
+            raise TypeError("a class_path is no text")
+    except (json.JSONDecodeError, AttributeError, LookupError, TypeError, RecursionError) as error:
+        raise HumbleError(f"The config in {path} is damaged ({error}).") from error
+    return config
 
 
 def _without_local_settings(trainer: Config) -> Config:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.results import Results
-from humble_lightning.files import writable
+from humble_lightning.files import claimed, local
 from humble_lightning.report import wording
 from humble_lightning.report.comparison import check_same_data, differences
 from humble_lightning.report.tables import print_results, sections
@@ -35,8 +35,8 @@ def main(command: str, arguments: Sequence[str]) -> None:
     if options.output:
         from humble_lightning.report.page import write_report  # matplotlib is slow to load
 
-        path = writable(options.output.with_suffix(".html"), ".json")
-        write_report(runs, path, "Comparison")
+        with claimed(local(options.output).with_suffix(".html"), ".json") as path:
+            write_report(runs, path, "Comparison")
         console.print(f"Report: {path}", soft_wrap=True)
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import humble_lightning
 from humble_lightning.errors import HumbleError
-from humble_lightning.files import read_yaml
+from humble_lightning.files import check_yaml_size, read_yaml
 
 #: Settings as plain, nested values.
 type Config = dict[str, Any]
@@ -22,7 +23,7 @@ CONFIG_OPTIONS = ("--config", "-c")
 PATH_KEYS = ("path", "download_to", "test_rows", "source", "ood", "root", "data_dir")
 
 # The options that are read before the parser runs.
-_EARLY_OPTIONS = ("--config", "--ckpt_path", "--model", "--model.class_path", "--data", "--data.class_path")
+_EARLY_OPTIONS = ("--config", "--ckpt_path", "--model", "--model.class_path", "--data", "--data.class_path", "--trust")
 _INNER_PATH = re.compile(r"(?<![\w./])humble_lightning(?!\.metrics\.)(?:\.\w+)+\.(?P<name>\w+)(?![\w./])")
 
 
@@ -64,7 +65,16 @@ def expand_configs(arguments: Sequence[str]) -> list[str]:
         is_inline = expanded[index].lstrip().startswith("{")
         if expanded[index - 1] in CONFIG_OPTIONS and not is_inline:
             expanded[index] = _as_text(read_yaml(find_config(expanded[index])))
+    for argument in expanded:
+        _check_size(argument, "An argument")
     return [with_public_names(argument) for argument in expanded]
+
+
+def text_of_file(argument: str) -> str:
+    """Returns the content of the YAML file that an argument names, or an empty text."""
+    if argument.endswith((".yaml", ".yml")) and os.path.isfile(argument):  # noqa: PTH113 - it may be any text
+        return Path(argument).read_text(errors="replace")
+    return ""
 
 
 def as_config(config: Config) -> list[str]:
@@ -104,7 +114,7 @@ def class_paths(config: Any) -> Iterator[str]:
     """Yields every ``class_path`` in a config, at any depth."""
     if isinstance(config, dict):
         if "class_path" in config:
-            yield config["class_path"]
+            yield str(config["class_path"])
         config = list(config.values())
     if isinstance(config, list):
         for part in config:
@@ -116,11 +126,19 @@ def import_class(class_path: str) -> type:
     module, _, name = class_path.rpartition(".")
     try:
         found = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise HumbleError(f"Cannot import {class_path} ({error}). Run from the folder that holds its code.") from error
     if isinstance(found, type):
         return found
     return type(found)
+
+
+def _check_size(argument: str, source: str) -> None:
+    """The parser also reads YAML in arguments, and from the files that a setting such as ``--model`` names."""
+    if argument.startswith("--"):
+        argument = argument.partition("=")[2]
+    check_yaml_size(argument, source)
+    check_yaml_size(text_of_file(argument), argument)
 
 
 def _as_text(config: Config) -> str:

@@ -9,7 +9,7 @@ from torch import nn
 from humble_lightning.cli.configs import with_public_names
 from humble_lightning.deployment.export import export_onnx
 from humble_lightning.deployment.predictor_file import load_predictor
-from humble_lightning.files import writable
+from humble_lightning.files import claimed
 from humble_lightning.trainer.annotations import lenient_annotations
 
 
@@ -24,6 +24,6 @@ def main(command: str, arguments: Sequence[str]) -> None:
     options = parser.instantiate(settings)
 
     predictor = load_predictor(options.predictor, options.get("model"))
-    path = writable(options.output or Path(options.predictor).with_suffix(".onnx"))
-    names = export_onnx(predictor, path)
+    with claimed(options.output or Path(options.predictor).with_suffix(".onnx")) as path:
+        names = export_onnx(predictor, path)
     print(f"Wrote {path}, which gives the predictor's answers in onnxruntime. Its outputs are {', '.join(names)}.")

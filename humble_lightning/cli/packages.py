@@ -34,8 +34,8 @@ def package_for(arguments: Sequence[str]) -> str:
     Returns:
         One of ``NAMES``.
     """
-    model = _last_class_path(arguments, "model")
-    data = _last_class_path(arguments, "data")
+    model = last_class_path(arguments, "model")
+    data = last_class_path(arguments, "data")
     model_package = _package_at(model)
     data_package = _package_at(data)
     if model_package and data_package and model_package != data_package:
@@ -57,8 +57,8 @@ def _package_at(class_path: str | None) -> str | None:
         return None  # the parser says what is wrong with it
 
 
-def _last_class_path(arguments: Sequence[str], section: str) -> str | None:
-    """The class that a section ends up with, in any of the ways that the parser lets one be named."""
+def last_class_path(arguments: Sequence[str], section: str) -> str | None:
+    """Returns the class that a section ends up with, in any of the ways that the parser lets one be named."""
     keys = (section, f"{section}.class_path")
     given: list[Any] = []
     for option, value in itertools.pairwise(arguments):
@@ -80,7 +80,7 @@ def _load(text: str) -> Any:
     """Inline YAML, the content of a YAML file, or a plain name."""
     try:
         value = yaml.safe_load(text)
-    except yaml.YAMLError:
+    except yaml.YAMLError, ValueError:
         return None
     if isinstance(value, str) and Path(value).is_file():
         return read_yaml(Path(value))

@@ -1,5 +1,6 @@
 """The options of ``fit``, ``validate``, ``test`` and ``predict``: LightningCLI's, a monitor's and a few more."""
 
+import dataclasses
 import functools
 import importlib
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ import humble_lightning.models  # noqa: F401 - with these loaded, a class's bare
 from humble_lightning.callbacks import Method, UncertaintyMonitor
 from humble_lightning.cli import COMMANDS, configs, packages
 from humble_lightning.cli.checkpoints import FitRecord, blueprint_config, read_fit_record
+from humble_lightning.cli.trust import Trust, take_trust
 from humble_lightning.deployment.predictor_file import read_predictor_file
 from humble_lightning.errors import HumbleError
 from humble_lightning.trainer.callback import HumbleCallback
@@ -37,34 +39,42 @@ class CommandLine:
     predictor_file: dict[str, Any] | None = None
 
 
-def parse(command: str, arguments: Sequence[str]) -> CommandLine:
+def parse(command: str, arguments: Sequence[str], own_checkpoint: bool = False) -> CommandLine:
     """Parses a command line on top of its checkpoint's own config, which it overrides.
 
     Args:
         command: ``fit``, ``validate``, ``test`` or ``predict``.
         arguments: All that follows it.
+        own_checkpoint: Whether the caller made the checkpoint, which may then name any code.
 
     Returns:
         The settings, with nothing built yet.
     """
-    arguments = configs.expand_configs(arguments)
+    trust, arguments = take_trust(configs.expand_configs(arguments))
+    trust = dataclasses.replace(trust, everything=own_checkpoint)
     checkpoint = None
     if "--ckpt_path" in arguments[:-1]:
         checkpoint = arguments[arguments.index("--ckpt_path") + 1]
-    parsed = _parse_over_checkpoint(command, arguments, checkpoint)
+    parsed = _parse_over_checkpoint(command, arguments, checkpoint, trust)
     if parsed.settings.ckpt_path and not checkpoint:  # a config named it
-        parsed = _parse_over_checkpoint(command, arguments, str(parsed.settings.ckpt_path))
+        parsed = _parse_over_checkpoint(command, arguments, str(parsed.settings.ckpt_path), trust)
     if parsed.settings.get("predictor"):
-        parsed = _parse_over_predictor(command, arguments, parsed)
+        parsed = _parse_over_predictor(command, arguments, parsed, trust)
     _drop_repeated_callbacks(parsed)
     _drop_replaced_aim(parsed)
     return parsed
 
 
-def _parse_over_checkpoint(command: str, arguments: Sequence[str], checkpoint: str | None) -> CommandLine:
+def _parse_over_checkpoint(command: str, arguments: Sequence[str], checkpoint: str | None, trust: Trust) -> CommandLine:
     fit_record = FitRecord()
     if checkpoint:
-        fit_record = read_fit_record(checkpoint, resuming=command == "fit")
+        replaced = {section: packages.last_class_path(arguments, section) for section in ("model", "data")}
+        fit_record = read_fit_record(checkpoint, trust, replaced, resuming=command == "fit")
+    with trust.enforced(checkpoint):
+        return _parse_over(fit_record, command, arguments)
+
+
+def _parse_over(fit_record: FitRecord, command: str, arguments: Sequence[str]) -> CommandLine:
     package = packages.package_for([*configs.as_config(DEFAULTS | fit_record.config), *arguments])
     defaults = fit_record.config
     if package == packages.DEFAULT:  # the other package's parser would refuse the default model
@@ -80,7 +90,7 @@ def _parse_over_checkpoint(command: str, arguments: Sequence[str], checkpoint: s
     return CommandLine(settings, parser, importlib.import_module(package), fit_record)
 
 
-def _parse_over_predictor(command: str, arguments: Sequence[str], parsed: CommandLine) -> CommandLine:
+def _parse_over_predictor(command: str, arguments: Sequence[str], parsed: CommandLine, trust: Trust) -> CommandLine:
     settings = parsed.settings
     if settings.ckpt_path:
         raise HumbleError("Pass either --predictor or --ckpt_path: each holds its own weights.")
@@ -90,8 +100,9 @@ def _parse_over_predictor(command: str, arguments: Sequence[str], parsed: Comman
 
     content = read_predictor_file(settings.predictor)
     if content["blueprint"] is not None:
-        model = configs.as_config(blueprint_config(content["blueprint"]))
-        parsed = _parse_over_checkpoint(command, [*model, *arguments], None)
+        model = trust.checked(blueprint_config(content["blueprint"]), settings.predictor)
+        with trust.enforced(settings.predictor):
+            parsed = _parse_over(FitRecord(), command, [*configs.as_config(model), *arguments])
     elif settings.model.class_path.startswith("humble_"):
         raise HumbleError(f"{settings.predictor} was made from your own {content['module']}. Name it with --model.")
     parsed.predictor_file = content
@@ -131,6 +142,7 @@ def _make_parser(command: str, package: str) -> ArgumentParser:
     parser = cli.LightningArgumentParser(
         prog=f"humble {command}",
         description=COMMANDS[command].purpose,
+        epilog="--trust MODULE lets a checkpoint build the classes of that module or package. May be repeated.",
         dump_header=[f"{package}=={lightning.__version__}"],
         exit_on_error=False,
     )

@@ -6,6 +6,7 @@ import inspect
 import json
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -19,9 +20,12 @@ from humble_lightning.cli import configs
 from humble_lightning.cli.checkpoints import KeepConfig, portable
 from humble_lightning.cli.configs import Config
 from humble_lightning.cli.parsing import parse
+from humble_lightning.cli.trust import trust_options
 from humble_lightning.core.digests import digest
+from humble_lightning.data.splits import as_is
 from humble_lightning.data.unlabelled import unlabelled
 from humble_lightning.errors import HumbleError
+from humble_lightning.files import harmless_objects, is_remote, local, writable
 from humble_lightning.models.learner import Learner
 from humble_lightning.report.tables import print_results
 from humble_lightning.trainer.annotations import lenient_annotations
@@ -39,7 +43,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     console = Console(markup=False, highlight=False, soft_wrap=True)
     if command == "fit":
         if path := getattr(run.trainer.checkpoint_callback, "best_model_path", None):
-            console.print(f"Next: humble test --ckpt_path {path}")
+            console.print(f"Next: humble test --ckpt_path {path}{trust_options(portable(run.plain_settings()))}")
     elif command == "predict":
         console.print(f"Predictions: {', '.join(map(str, run.writer.paths))}")
     elif run.monitor.folder is not None:
@@ -53,6 +57,7 @@ class Run:
     Args:
         command: ``fit``, ``validate``, ``test`` or ``predict``.
         arguments: All that follows it on the command line.
+        own_checkpoint: Whether the caller made the checkpoint, which may then name any code.
     """
 
     # Made by ``build``; the writer only for ``predict``.
@@ -63,8 +68,8 @@ class Run:
     writer: PredictionWriter
 
     @lenient_annotations()
-    def __init__(self, command: str, arguments: Sequence[str]) -> None:
-        parsed = parse(command, arguments)
+    def __init__(self, command: str, arguments: Sequence[str], own_checkpoint: bool = False) -> None:
+        parsed = parse(command, arguments, own_checkpoint)
         self.command = command
         self.settings = parsed.settings
         #: Where the default logger writes, in place of a new ``lightning_logs/version_N``.
@@ -128,7 +133,9 @@ class Run:
         has_data = self.datamodule is not None or "dataloaders" in options
         if isinstance(self.model, Learner) and not has_data:
             raise HumbleError(f"There is no data. Pass {data_options}.")
-        getattr(self.trainer, self.command)(self.model, **options)
+        checkpoint = self.settings.ckpt_path
+        with harmless_objects(local(checkpoint)) if checkpoint else nullcontext():
+            getattr(self.trainer, self.command)(self.model, **options)
 
     def _set_seed(self) -> None:
         seed = self.settings.seed_everything
@@ -200,9 +207,20 @@ class Run:
 
     def _default_logger(self, root: str | Path) -> Any:
         logger_class = self._lightning.loggers.TensorBoardLogger
-        if self.log_folder is None:
-            return logger_class(root, default_hp_metric=False)
-        return logger_class(self.log_folder, name="", version="", default_hp_metric=False)
+        if self.log_folder is not None:
+            return logger_class(self.log_folder, name="", version="", default_hp_metric=False)
+        while True:
+            logger = logger_class(root, default_hp_metric=False)
+            if is_remote(root) or self._lightning.utilities.rank_zero_only.rank:
+                return logger
+            # Two commands that start together find the same next version. Only one of them can make its folder.
+            folder = Path(logger.log_dir)
+            writable(folder)
+            with suppress(FileExistsError):
+                folder.mkdir()
+                return logger
+            if not folder.is_dir():
+                raise HumbleError(f"{folder} is in the way of this run's log folder.")
 
     def _has_trained_weights(self) -> bool:
         if self.settings.ckpt_path or self.settings.get("predictor"):
@@ -222,5 +240,5 @@ class Run:
         loader = unlabelled(settings.inputs, input_format, decimal=settings.decimal, encoding=settings.encoding)
         if self.datamodule is None:
             return {"dataloaders": loader}
-        self.datamodule.predict_dataloader = lambda: loader  # it still supplies the calibration rows
+        self.datamodule.predict_dataloader = functools.partial(as_is, loader)  # it still supplies the calibration rows
         return {}

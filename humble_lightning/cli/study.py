@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from rich.console import Console
 
 from humble_lightning.attacks import TransferPGD
@@ -23,7 +24,7 @@ from humble_lightning.cli.study_keys import folder_key
 from humble_lightning.core.digests import digest
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.results import SUMMARY, Results
-from humble_lightning.files import atomic, writable
+from humble_lightning.files import atomic, local, writable
 from humble_lightning.report.page import write_report
 from humble_lightning.report.tables import print_results
 
@@ -70,7 +71,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     parser.add_argument("--only", action="append", metavar="NAME", help="Just this run. May be repeated.")
     options, overrides = parser.parse_known_args(arguments)
     study = read_study(options.study, overrides, options.seed)
-    output = (options.output or study.output).expanduser().resolve()
+    output = local(options.output or study.output).resolve()
 
     console = Console(markup=False, highlight=False)
     with _quiet_logs():
@@ -135,18 +136,26 @@ def _run_jobs(jobs: list[Job], output: Path, console: Console) -> None:
     for job in jobs:
         if job.fit is None:
             continue
-        if job.checkpoint.exists():
-            console.print(f"Fit {job.entry.name}: done before", style="dim")
-            continue
-        with _timed(f"Fit {job.entry.name}", console), _naming(job.entry):
-            _fit(job.fit, job.checkpoint)
+        with _alone_in(job.checkpoint.parent):
+            if job.checkpoint.exists():
+                console.print(f"Fit {job.entry.name}: done before", style="dim")
+                continue
+            with _timed(f"Fit {job.entry.name}", console), _naming(job.entry):
+                _fit(job.fit, job.checkpoint)
         job.fit = None
     for job in jobs:
-        if job.result_files():
-            console.print(f"Test {job.entry.name}: done before", style="dim")
-            continue
-        with _timed(f"Test {job.entry.name}", console), _naming(job.entry):
-            _test(job, output)
+        with _alone_in(job.test_folder):
+            if job.result_files():
+                console.print(f"Test {job.entry.name}: done before", style="dim")
+                continue
+            with _timed(f"Test {job.entry.name}", console), _naming(job.entry):
+                _test(job, output)
+
+
+def _alone_in(folder: Path) -> FileLock:
+    """A second study with the same output waits, and then finds the work done."""
+    writable(folder)
+    return FileLock(f"{folder}.lock")
 
 
 def _fit(run: Run, checkpoint: Path) -> None:
@@ -169,7 +178,7 @@ def _fit(run: Run, checkpoint: Path) -> None:
 def _test(job: Job, output: Path) -> None:
     if not job.checkpoint.exists():
         raise HumbleError(f"{job.entry.name} tests the fit of {job.entry.fit_of}, which has not run.")
-    run = Run("test", ["--ckpt_path", str(job.checkpoint), *job.test_arguments])
+    run = Run("test", ["--ckpt_path", str(job.checkpoint), *job.test_arguments], own_checkpoint=True)
     _log_to(run, job.test_folder)
     run.build()
     for attack in run.monitor.attacks:

@@ -72,7 +72,7 @@ def read_study(name: str, overrides: Sequence[str], seed: int | None = None) -> 
     _check_names(entries)
 
     title = str(content.get("title") or path.stem)
-    output = Path(content.get("output") or f"runs/{path.stem}")
+    output = Path(str(content.get("output") or f"runs/{path.stem}"))
     return Study(title, output, entries)
 
 

@@ -12,7 +12,14 @@ from torch import Tensor
 
 from humble_lightning.data.assignment import hashes
 from humble_lightning.data.images import Images, image_format
-from humble_lightning.data.photos import has_image_ending, image_files, is_stray, leads_back, normalise_name, read_photos
+from humble_lightning.data.photos import (
+    has_image_ending,
+    image_files,
+    is_stray,
+    leads_back,
+    normalise_name,
+    read_photos,
+)
 from humble_lightning.data.splits import Content, consecutive
 from humble_lightning.errors import HumbleError, check_choice, check_count, check_positive
 from humble_lightning.files import existing
@@ -198,7 +205,9 @@ def _class_names(folder: Path) -> set[str]:
 
 def _check_are_classes(folders: list[Path], parts: list[str | None]) -> None:
     """Splits under unknown names, or without classes inside, would train a model to tell the splits apart."""
-    advice = "If they are the classes, set top_is_class. If they are splits, lay them out as train/CLASS and test/CLASS."
+    advice = (
+        "If they are the classes, set top_is_class. If they are splits, lay them out as train/CLASS and test/CLASS."
+    )
     if {"train"} < set(parts) - {None} and None not in parts:
         raise HumbleError(f"The folders {[folder.name for folder in folders]} look like splits. {advice}")
     nested = {folder: names for folder in folders if len(names := _class_names(folder)) > 1}

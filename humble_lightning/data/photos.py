@@ -112,7 +112,9 @@ def read_photo(path: str, size: Sequence[int], channels: int, white: int | None 
     return np.asarray(image).reshape(height, width, channels)
 
 
-def read_photos(paths: Sequence[str], size: Sequence[int], channels: int, white: int | None = None) -> tuple[Tensor, list[str]]:
+def read_photos(
+    paths: Sequence[str], size: Sequence[int], channels: int, white: int | None = None
+) -> tuple[Tensor, list[str]]:
     """Reads images in threads, as ``read_photo`` does.
 
     Returns:

@@ -1,7 +1,8 @@
 """Opens the predictor file, of any released version. ``core/encoding.py`` writes it."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,20 @@ def load_predictor(
                 f"{path} was made from your own {content['module']}. Supply its code: "
                 f"load_predictor(path, module={content['module']}(...)), or --model on the command line."
             )
-        module = build_module(content["blueprint"])
+        with _as_damage(path):
+            module = build_module(content["blueprint"])
     for package in ("tasks", "methods", "scores"):
         import_parts(f"humble_lightning.{package}")
-    predictor = Decoder(module, as_adapter(adapter)).decode(content["predictor"])
+    decoder = Decoder(module, as_adapter(adapter))
+    with _as_damage(path):
+        predictor = decoder.decode(content["predictor"])
+        _check_code(predictor, content, module, path)
+    return predictor
+
+
+def _check_code(predictor: Predictor, content: dict[str, Any], module: nn.Module, path: str | Path) -> None:
     if (check := content["code_check"]) is None:
-        return predictor
+        return
     network = predictor.draws.network
     if network.architecture.traits.rank is None:
         network.architecture.inspect(check["inputs"], network.weights)
@@ -56,7 +65,6 @@ def load_predictor(
             f"This {type(module).__name__} has the right weights but computes something else than the "
             f"{content['module']} that {path} was made from. Its code or settings differ."
         )
-    return predictor
 
 
 def read_predictor_file(path: str | Path) -> dict[str, Any]:
@@ -66,9 +74,24 @@ def read_predictor_file(path: str | Path) -> dict[str, Any]:
         hint = " It is a checkpoint: testing it writes predictor.pt." if "state_dict" in content else ""
         raise HumbleError(f"{path} is not a predictor file.{hint}")
     check_version(str(path), content.get("version"), VERSION)
-    for version in range(content["version"], VERSION):
-        content = MIGRATIONS[version](content) | {"version": version + 1}
+    with _as_damage(path):
+        for version in range(content["version"], VERSION):
+            content = MIGRATIONS[version](content) | {"version": version + 1}
+        if missing := {"module", "blueprint", "predictor", "code_check"} - content.keys():
+            raise KeyError(min(missing))
     return content
+
+
+@contextmanager
+def _as_damage(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except HumbleError:
+        raise
+    except Exception as error:  # a wrong entry fails with whichever error its value happens to cause
+        raise HumbleError(
+            f"{path} is damaged, or does not fit this module ({type(error).__name__}: {error})."
+        ) from error
 
 
 def build_module(blueprint: dict[str, Any]) -> nn.Module:

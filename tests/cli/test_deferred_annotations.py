@@ -36,7 +36,7 @@ def test_every_command_runs():
     note = "--trainer.callbacks+ tests.cli.deferred.Note --trainer.callbacks.path note.txt"
     humble(f"fit {MODEL} {DATA} {note} --config mc_dropout --trainer.max_epochs 2")
     assert Path("note.txt").read_text() == "trained"
-    humble(f"test --ckpt_path {newest('*.ckpt')}")
+    humble(f"test --ckpt_path {newest('*.ckpt')} --trust tests")
     assert summary()["draws"] == 50
     humble(f"predict --predictor {newest('predictor.pt')} {MODEL} {DATA}")
     assert len(read_csv("predictions.csv")) == 40

@@ -62,8 +62,8 @@ def test_a_checkpoint_alone_chooses_the_package():
     fit = built(f"{OWN} --trainer.callbacks+ tests.cli.standalone.Tag --trainer.callbacks.text kept")
     entry = {"version": 1, "config": json.dumps(portable(fit.plain_settings()))}
     torch.save({"state_dict": {}, "humble_config": entry}, "own.ckpt")
-    assert built("--ckpt_path own.ckpt").trainer.callbacks[0].text == "kept"
-    assert type(built("--ckpt_path own.ckpt", "test").trainer) is pl.Trainer
+    assert built("--ckpt_path own.ckpt --trust tests.cli").trainer.callbacks[0].text == "kept"
+    assert type(built("--ckpt_path own.ckpt --trust=tests", "test").trainer) is pl.Trainer
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_mix_of_the_packages_is_refused_before_anything_is_built(line, cause):
 
 def test_every_command_runs():
     humble(f"fit {OWN} --config mc_dropout --trainer.max_epochs 2")
-    humble(f"test --ckpt_path {newest('*.ckpt')}")
+    humble(f"test --ckpt_path {newest('*.ckpt')} {OWN}")
     assert summary()["draws"] == 50
     humble(f"predict --predictor {newest('predictor.pt')} {OWN}")
     assert len(read_csv("predictions.csv")) == 40

@@ -51,7 +51,8 @@ def test_configs_combine_and_the_command_line_beats_the_checkpoint(monkeypatch):
 def test_a_users_own_classes(capsys):
     own = "--model tests.cli.own.Net --data tests.cli.own.Rows"
     humble(f"fit {own} --config swag --trainer.max_epochs 8")
-    humble(f"test --ckpt_path {newest('*.ckpt')}")
+    (printed,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Next: humble ")]
+    humble(printed.removeprefix("Next: humble "))
     humble(f"predict --predictor {newest('predictor.pt')} {own}")
     assert len(read_csv("predictions.csv")) == 101
     with pytest.raises(SystemExit, match="Name it with --model"):
