@@ -83,7 +83,7 @@ class CSV(Splits):
         if not self.classify:
             text_columns = text_columns[len(self.targets) :]
         texts = file.texts(text_columns)
-        input_format = {
+        input_format: dict[str, Any] = {
             "kind": "table",
             "features": self._feature_names(file, named),
             "categories": {name: _categories(file, name, texts[name]) for name in self.categorical},

@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from humble_lightning import CSV, NPZ, Digits, HumbleError, ImageFolders
-from tests.helpers import photo_folders
+from humble_lightning import CSV, NPZ, BaselineCNN, Digits, HumbleError, ImageFolders
+from tests.helpers import monitor, photo_folders, trainer
 
 RELEASED = Path(__file__).parents[1] / "formats/version_1"
 IMAGES = np.random.default_rng(0).integers(0, 256, (400, 4, 4), dtype=np.uint8)
@@ -157,3 +157,12 @@ def test_a_data_set_is_pickled_without_the_trainer():
     copy = pickle.loads(pickle.dumps(data.test_dataloader().dataset))
     assert copy[0][0].shape == (1, 8, 8)
     assert data.trainer is not None
+
+
+@pytest.mark.slow
+def test_loader_workers_need_no_fork():
+    photo_folders("photos", ["a", "b"])
+    data = ImageFolders("photos", 8, memory_gb=0, workers=1, shift=1)
+    run = trainer(monitor(), max_epochs=1)
+    run.fit(module := BaselineCNN(**data.model_arguments(), widths=(4,)), datamodule=data)
+    assert run.test(module, datamodule=data, verbose=False)
