@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from os.path import exists
 from pathlib import Path
 
+import torch
 from jsonargparse import set_parsing_settings
 from jsonargparse._common import parsing_settings
 from torch import nn, optim
@@ -27,7 +28,11 @@ KNOWN_BASES = (nn.Module, optim.Optimizer, optim.lr_scheduler.LRScheduler, PGD, 
 HARMFUL = re.compile(r"\b(__main__|LambdaCallback|lambda_function|demos|serve)\b")
 
 # Where the things that LIBRARIES offer are defined.
-_HOMES = ("lightning.fabric", "lightning_fabric", "torch._C._nn")
+_HOMES = ("lightning.fabric", "lightning_fabric", "torch._C._nn", "torch._VariableFunctionsClass")
+_TORCH_VALUES = (
+    *(f"torch.{name}" for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
+    *(f"torch.{name}" for name in ("dtype", "relu", "selu", "sigmoid", "softmax", "tanh", "mean", "sum")),
+)
 # A dotted name that is a value: no option, no key and no part of a file's path.
 _DOTTED_VALUE = re.compile(r"(?<![\w./\\-])[^\W\d]\w*(?:\.[^\W\d]\w*)+(?![\w./\\-]|\"?:)")
 _DENIED = re.compile(r"Importing '(?P<path>[\w.]+)' is not allowed")
@@ -77,7 +82,7 @@ class Trust:
             yield
             return
         before = dict(parsing_settings)  # they are global, and the parser offers no way back
-        allowed = [*LIBRARIES, *_HOMES, *self.modules, *map(_package, self.named)]
+        allowed = [*LIBRARIES, *_HOMES, *_TORCH_VALUES, *self.modules, *map(_package, self.named)]
         set_parsing_settings(
             import_path_denylist=["*"],
             import_path_allowlist=[path for path in allowed if _package(path) != "jsonargparse"],

@@ -11,14 +11,19 @@ from humble_lightning.cli.runs import Run
 from tests.cli.commands import humble, newest, summary
 
 THEIRS = """
+from collections.abc import Callable
 from pathlib import Path
 import lightning.pytorch as L
+import torch
 from humble_lightning import BaselineCNN
 
 class Data(L.LightningDataModule):
     pass
 
 class Net(BaselineCNN):
+    def __init__(self, last: Callable = torch.tanh, dtype: torch.dtype = torch.float32, **kwargs):
+        super().__init__(**kwargs)
+
     def on_save_checkpoint(self, checkpoint):
         super().on_save_checkpoint(checkpoint)
         checkpoint["hyper_parameters"] |= {"cache": Path("cache"), "kind": Data}
