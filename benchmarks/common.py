@@ -13,7 +13,8 @@ from humble_lightning import CIFAR10, NPZ, BaselineCNN, UncertaintyMonitor
 from humble_lightning.data.images import as_floats
 
 BATCH = 250
-QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+QUIET["devices"] = 1
 
 
 def hush():
@@ -22,12 +23,14 @@ def hush():
 
 
 class Cifar:
-    def __init__(self, path):
+    def __init__(self, path, device="cpu"):
+        self.device = device
         self.content = (NPZ(path) if path else CIFAR10()).content
 
     def tensors(self, part, start, rows):
         chosen = self.content.parts[part][start : start + rows]
-        return as_floats(self.content.inputs[chosen]).contiguous(), self.content.targets[chosen]
+        images = as_floats(self.content.inputs[chosen]).contiguous()
+        return images.to(self.device), self.content.targets[chosen].to(self.device)
 
     def batches(self, part, start, rows, size=BATCH):
         return list(zip(*(values.split(size) for values in self.tensors(part, start, rows)), strict=True))
@@ -43,7 +46,8 @@ class Cifar:
 class Standardise(nn.Module):
     def __init__(self, like):
         super().__init__()
-        self.mean, self.std = like.mean, like.std
+        self.register_buffer("mean", like.mean)
+        self.register_buffer("std", like.std)
 
     def forward(self, images):
         return (images - self.mean) / self.std
@@ -58,7 +62,7 @@ def plain(ours=None):
     sources = (weight for name, weight in ours.named_parameters() if not name.endswith("_log_std"))
     for target, source in zip(net.parameters(), sources, strict=True):
         target.data.copy_(source)
-    return net.eval()
+    return net.to(ours.device).eval()
 
 
 def tuned(ours=None):
@@ -79,15 +83,27 @@ class Users(L.LightningModule):
         pass
 
 
+def without_tf32(function):
+    """Runs a peer in the Predictor's precision. It changes nothing on a CPU."""
+
+    def run():
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return function()
+
+    return run
+
+
 def loader(batches):
     return torch.utils.data.DataLoader(batches, batch_size=None)
 
 
 def predictor_of(module, calibration, *methods, training=None, **options):
     monitor = UncertaintyMonitor(calibration=loader(calibration), training=training and loader(training), **options)
-    trainer = L.Trainer(callbacks=[*methods, monitor], accelerator="cpu", **QUIET)
+    device = next(module.parameters()).device
+    trainer = L.Trainer(callbacks=[*methods, monitor], accelerator=device.type, **QUIET)
     trainer.predict(
         module,
         loader([calibration[0][0][:2]]) if isinstance(calibration[0][0], torch.Tensor) else loader(calibration[:1]),
     )
+    module.to(device)  # Lightning leaves it on the CPU
     return monitor.predictor

@@ -9,7 +9,7 @@ from pathlib import Path
 import lightning.pytorch as L
 import torch
 import torch.nn.functional as F
-from common import QUIET, Cifar, Users, hush, plain, predictor_of, tuned
+from common import QUIET, Cifar, Users, hush, plain, predictor_of, tuned, without_tf32
 from lightning.pytorch.profilers import SimpleProfiler
 from PIL import Image
 from timing import race, show
@@ -33,7 +33,8 @@ from humble_lightning.core.network import Network
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.tasks.classification import Classification
 
-ROWS, TRAINING_ROWS = 500, 9600
+JOBS = ("mc_dropout", "variational", "ensemble", "swag_prediction", "pgd", "laplace", "epoch", "members")
+TRAINING_ROWS = 9600
 LAYOUTS = {"as its users run it": plain, "given our network": tuned}
 # Of one image: a forward pass, and a training step.
 FORWARD_FLOP = 2 * (3 * 32 * 9 * 1024 + 32 * 64 * 9 * 256 + 64 * 128 * 9 * 64 + 2048 * 256 + 2560)
@@ -41,13 +42,20 @@ STEP_FLOP = 3 * FORWARD_FLOP - 2 * 3 * 32 * 9 * 1024
 
 
 class Bench:
-    def __init__(self, data, rounds, folder):
-        self.cifar, self.rounds, self.folder = Cifar(data), rounds, Path(folder)
+    def __init__(self, data, rounds, folder, device="cpu"):
+        self.cifar = Cifar(data, device)
+        self.rounds = rounds
+        self.folder = Path(folder)
+        self.device = device
+        self.rows = 500 if device == "cpu" else 2000
         self.cifar.save_subset(self.folder / "subset.npz", TRAINING_ROWS, 500)
-        self.test, self.calibration = self.cifar.batches("test", 0, ROWS), self.cifar.batches("test", 2000, 100)
+        self.test = self.cifar.batches("test", 0, self.rows)
+        self.calibration = self.cifar.batches("test", 2000, 100)
         self.measured = {}
-        square = torch.randn(2048, 2048)
-        self.rate = 2 * 2048**3 / min(race({"": lambda: square @ square}, 8)[""].times)
+        self.rounding = 1e-5 if device == "cpu" else 1e-3  # the peers' convolutions use TF32
+        side = 2048 if device == "cpu" else 8192
+        square = torch.randn(side, side, device=device)
+        self.rate = 2 * side**3 / min(race({"": lambda: square @ square}, 8)[""].times)
         print(
             f"{torch.get_num_threads()} threads, torch {torch.__version__}, matrix rate {self.rate / 1e9:.0f} GFLOP/s"
         )
@@ -62,10 +70,14 @@ class Bench:
         """A short fit with SWAG, so that answers are worth comparing."""
         L.seed_everything(0)
         module, self.swag = BaselineCNN(), SWAG(30, start=0.9)
-        L.Trainer(max_epochs=1, callbacks=[self.swag], accelerator="cpu", **QUIET).fit(module, datamodule=self.data())
-        return module.eval()
+        L.Trainer(max_epochs=1, callbacks=[self.swag], accelerator=self.device, **QUIET).fit(
+            module, datamodule=self.data()
+        )
+        return module.to(self.device).eval()
 
     def run(self, key, title, contestants, flop, agrees, rounds=None):
+        if key not in ("epoch", "members"):  # training uses TF32 on both sides
+            contestants |= {name: without_tf32(run) for name, run in contestants.items() if "our network" in name}
         outcomes = self.measured[key] = race(contestants, rounds or self.rounds)
         show(title, outcomes)
         ours, *peers = outcomes.values()
@@ -107,7 +119,9 @@ class Bench:
             "torch-uncertainty": mc_dropout(plain(self.trained), 50, on_batch=False).eval(),
         }
         contestants = {name: self.probs(function) for name, function in contestants.items()}
-        self.run("dropout", f"MC dropout, 50 draws, {ROWS} images", contestants, ROWS * FORWARD_FLOP, within(0.01))
+        self.run(
+            "dropout", f"MC dropout, 50 draws, {self.rows} images", contestants, self.rows * FORWARD_FLOP, within(0.01)
+        )
 
     def variational(self):
         from torch_uncertainty.layers.bayesian import BayesLinear
@@ -120,21 +134,23 @@ class Bench:
                     for part in ("weight", "bias"):
                         getattr(bayes, f"{part}_mu").data.copy_(getattr(layer, part))
                         getattr(bayes, f"{part}_sigma").data.fill_(-5)
-            return StochasticModel(net, 30).eval()
+            return StochasticModel(net, 30).to(self.device).eval()
 
-        module = VariationalCNN()
+        module = VariationalCNN().to(self.device)
         module.load_state_dict(self.trained.state_dict(), strict=False)
         contestants = {"ours": self.probs(predictor_of(module, self.calibration))}
         contestants |= {
             f"torch-uncertainty, {name}": self.probs(theirs(make(self.trained))) for name, make in LAYOUTS.items()
         }
-        flop = ROWS * (FORWARD_FLOP + 29 * 2 * 2048 * 256)
-        self.run("variational", f"Variational prediction, 30 draws, {ROWS} images", contestants, flop, within(0.02))
+        flop = self.rows * (FORWARD_FLOP + 29 * 2 * 2048 * 256)
+        self.run(
+            "variational", f"Variational prediction, 30 draws, {self.rows} images", contestants, flop, within(0.02)
+        )
 
     def ensemble(self):
         from torch_uncertainty.methods import deep_ensembles
 
-        members = [self.trained, *(BaselineCNN() for _ in range(4))]
+        members = [self.trained, *(BaselineCNN().to(self.device) for _ in range(4))]
         base = Network.of(members[0])
         ours = Predictor(
             unite([NetworkDraws(base.with_state(member.state_dict())) for member in members]), Classification()
@@ -145,10 +161,10 @@ class Bench:
             contestants[f"torch-uncertainty, {name}"] = self.probs(deep_ensembles([make(m) for m in members]).eval())
         self.run(
             "ensemble",
-            f"Ensemble prediction, 5 members, {ROWS} images",
+            f"Ensemble prediction, 5 members, {self.rows} images",
             contestants,
-            5 * ROWS * FORWARD_FLOP,
-            within(1e-5),
+            5 * self.rows * FORWARD_FLOP,
+            within(self.rounding),
             rounds=3 * self.rounds,  # each is short
         )
 
@@ -161,13 +177,17 @@ class Bench:
             return wrapper.eval()
 
         ours = predictor_of(self.trained, self.calibration, self.swag)
-        stacked, drawn = ours.draws.arguments()["overrides"], [BaselineCNN() for _ in range(30)]
+        stacked, drawn = ours.draws.arguments()["overrides"], [BaselineCNN().to(self.device) for _ in range(30)]
         for number, draw in enumerate(drawn):
             draw.load_state_dict({name: tensor[number] for name, tensor in stacked.items()}, strict=False)
         contestants = {"ours": self.probs(ours)}
         contestants |= {f"torch-uncertainty, {name}": self.probs(theirs(make)) for name, make in LAYOUTS.items()}
         self.run(
-            "swag", f"SWAG prediction, 30 draws, {ROWS} images", contestants, 30 * ROWS * FORWARD_FLOP, within(1e-5)
+            "swag",
+            f"SWAG prediction, 30 draws, {self.rows} images",
+            contestants,
+            30 * self.rows * FORWARD_FLOP,
+            within(self.rounding),
         )
 
     def pgd(self):
@@ -185,7 +205,7 @@ class Bench:
             contestants[f"torchattacks, {name}"] = functools.partial(
                 torchattacks.PGD(net, epsilon, epsilon / 4, 40, False), x, y
             )
-            model = foolbox.PyTorchModel(net, (0, 1), device="cpu")
+            model = foolbox.PyTorchModel(net, (0, 1), device=self.device)
             contestants[f"foolbox, {name}"] = lambda model=model: attack(model, x, y, epsilons=epsilon)[1]
 
         def agrees(first, second):
@@ -224,12 +244,13 @@ class Bench:
         contestants = {"ours": ours} | {
             f"laplace-torch, {name}": functools.partial(theirs, make) for name, make in LAYOUTS.items()
         }
-        title = f"Laplace: fit on 4,000 images, predict {ROWS}"
-        self.run("laplace", title, contestants, (4000 + ROWS) * FORWARD_FLOP, agrees)
+        title = f"Laplace: fit on 4,000 images, predict {self.rows}"
+        self.run("laplace", title, contestants, (4000 + self.rows) * FORWARD_FLOP, agrees)
 
     def fit_ours(self, *configs):
         arguments = f"--config cifar10 --data NPZ --data.path {self.folder / 'subset.npz'} --data.calibration 100"
-        arguments += f" --trainer.max_epochs 1 --trainer.default_root_dir {self.folder} --trainer.accelerator cpu"
+        arguments += f" --trainer.max_epochs 1 --trainer.default_root_dir {self.folder}"
+        arguments += f" --trainer.accelerator {self.device} --trainer.devices 1"
         run = Run(
             "fit",
             [
@@ -256,24 +277,25 @@ class Bench:
         options = {"is_ensemble": True, "format_batch_fn": RepeatTarget(members)} if members > 1 else {}
         recipe = torch.optim.Adam(net.parameters(), 1e-3)
         routine = ClassificationRoutine(net.train(), 10, nn.CrossEntropyLoss(), optim_recipe=recipe, **options)
-        L.Trainer(max_epochs=1, accelerator="cpu", limit_val_batches=0, **QUIET).fit(
+        L.Trainer(max_epochs=1, accelerator=self.device, limit_val_batches=0, **QUIET).fit(
             routine, self.their_loader(workers)
         )
         return net if members == 1 else net.core_models[0]
 
     def fit_loop(self):
-        net = plain().train()
+        net = plain().to(self.device).train()
         optimizer = torch.optim.Adam(net.parameters(), 1e-3)
         for x, y in self.their_loader(0):
             optimizer.zero_grad()
-            F.cross_entropy(net(x), y).backward()
+            F.cross_entropy(net(x.to(self.device)), y.to(self.device)).backward()
             optimizer.step()
         return net
 
     @torch.no_grad()
     def learnt_alike(self, first, second):
         losses = [
-            sum(F.cross_entropy(net.eval()(x), y) for x, y in self.test) / len(self.test) for net in (first, second)
+            sum(F.cross_entropy(net.to(self.device).eval()(x), y) for x, y in self.test) / len(self.test)
+            for net in (first, second)
         ]
         return abs(losses[0] - losses[1]) < 0.25 and max(losses) < 2
 
@@ -299,7 +321,9 @@ class Bench:
         def fit(*callbacks):
             L.seed_everything(0)
             module, profiler = BaselineCNN(), SimpleProfiler()
-            trainer = L.Trainer(max_epochs=1, callbacks=list(callbacks), profiler=profiler, accelerator="cpu", **QUIET)
+            trainer = L.Trainer(
+                max_epochs=1, callbacks=list(callbacks), profiler=profiler, accelerator=self.device, **QUIET
+            )
             trainer.fit(module, datamodule=data)
             # The monitor also works inside the validation step, which it wraps.
             durations = profiler.recorded_durations.items()
@@ -326,7 +350,7 @@ class Bench:
         def seconds(job, contestant):
             return list(self.measured[job].values())[contestant].seconds
 
-        epochs, images, attacked = 20 * 50_000 / TRAINING_ROWS, 18_000 / ROWS, 8000 / len(self.test[0][0])
+        epochs, images, attacked = 20 * 50_000 / TRAINING_ROWS, 18_000 / self.rows, 8000 / len(self.test[0][0])
         predictions = ("dropout", "variational", "ensemble", "swag")
         ours = epochs * (4 * seconds("epoch", 0) + seconds("members", 0)) + attacked * seconds("pgd", 0)
         ours += images * sum(seconds(job, 0) for job in predictions)
@@ -362,22 +386,10 @@ def within(tolerance):
 
 
 if __name__ == "__main__":
-    jobs = [
-        "mc_dropout",
-        "variational",
-        "ensemble",
-        "swag_prediction",
-        "pgd",
-        "laplace",
-        "epoch",
-        "members",
-        "overhead",
-        "study",
-    ]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="CIFAR-10 as an .npz. Downloaded through torchvision by default.")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
+    parser.add_argument("--jobs", nargs="+", default=[*JOBS, "overhead", "study"])
     options = parser.parse_args()
     hush()
     with tempfile.TemporaryDirectory() as folder:

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 
 import psutil
+import torch
 
 
 @dataclass
@@ -31,6 +32,8 @@ def race(contestants, rounds):
             with _Memory() as memory:
                 start = time.perf_counter()
                 outcome.answer = run()
+                if torch.cuda.is_initialized():
+                    torch.cuda.synchronize()
                 outcome.times.append(time.perf_counter() - start)
             outcome.peak_mb = max(outcome.peak_mb, memory.peak / 2**20)
     return outcomes

@@ -16,7 +16,10 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+def pytest_addoption(parser):
+    parser.addoption("--accelerator", help="Runs tests/devices on it: cuda, or sim for a simulated device.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The simulated device changes torch for the whole process, so those tests run apart."""
+    return True if collection_path.name == "devices" and not config.getoption("accelerator") else None

@@ -13,7 +13,7 @@ from humble_lightning.core.batch import Batch
 from humble_lightning.core.gradients import Perturbed, by_rows, differentiating, input_gradient
 from humble_lightning.core.plain import plain
 from humble_lightning.core.predictor import Predictor
-from humble_lightning.core.task import Mixture
+from humble_lightning.core.task import Mixture, Task
 from humble_lightning.core.trees import Inputs
 from humble_lightning.errors import HumbleError, check_choice, check_count, check_positive
 
@@ -27,6 +27,21 @@ class Progress(NamedTuple):
     loss: Tensor
     wrong: Tensor
     merit: Tensor
+
+
+class _Untargeted:
+    """Any wrong answer will do. The target is checked once, since that makes the host wait for the device."""
+
+    def __init__(self, task: Task, target: Tensor) -> None:
+        self.task = task
+        self.given = target
+        self.target: Tensor | None = None
+
+    def __call__(self, mixture: Mixture) -> Progress:
+        if self.target is None:
+            self.target = self.task.targets(self.given, mixture)
+        loss = self.task.attack_loss(mixture, self.target)
+        return Progress(loss, self.task.wrong(mixture, self.target), merit=loss)
 
 
 class PGD:
@@ -123,8 +138,10 @@ class PGD:
             batch = batch_for(predictor, inputs, target)
             space = self.space(batch)
 
+            objective = _Untargeted(predictor.task, batch.target)
+
             def loss_at(values: Tensor) -> Tensor:
-                return self._untargeted(predictor, batch.target, predictor.mixture(space.inputs(values))).loss
+                return objective(predictor.mixture(space.inputs(values))).loss
 
             start = space.clean.clone().requires_grad_()
             gradient = input_gradient(loss_at(start), start)
@@ -149,13 +166,7 @@ class PGD:
     def _attack(self, predictor: Predictor, batch: Batch) -> Tensor:
         """The attacked values of the one input that moves."""
         space = self.space(batch)
-        objective = functools.partial(self._untargeted, predictor, batch.target)
-        return self._climb(predictor, space, self._starts(space), objective)
-
-    def _untargeted(self, predictor: Predictor, target: Tensor, mixture: Mixture) -> Progress:
-        target = predictor.task.targets(target, mixture)
-        loss = predictor.task.attack_loss(mixture, target)
-        return Progress(loss, predictor.task.wrong(mixture, target), merit=loss)
+        return self._climb(predictor, space, self._starts(space), _Untargeted(predictor.task, batch.target))
 
     def _climb(
         self, predictor: Predictor, space: Perturbed, starts: list[Tensor], objective: Callable[[Mixture], Progress]

@@ -25,21 +25,28 @@ EPOCHS = 3
 PROBED_ROWS = 6
 
 
-def check_method(make_method: Callable[[], Method], case: Case) -> None:
+def check_method(make_method: Callable[[], Method], case: Case, accelerator: str = "cpu") -> None:
     """Fits and tests a small project with a method, and checks what every method promises.
 
     Args:
         make_method: Gives a new instance of the method. Its class will do.
         case: The task and the kind of batch, one of ``CASES``.
+        accelerator: Where to fit and test, as for the Trainer.
 
     Raises:
         AssertionError: With the promise that is broken.
     """
     with tempfile.TemporaryDirectory() as folder, own_randomness(torch.device("cpu")):
-        trial = _Trial.run(make_method, case, Path(folder))
+        trial = _Trial.run(make_method, case, _Place(Path(folder), accelerator))
         for check in CHECKS:
             if not check(trial):
                 raise AssertionError(f"{type(trial.method).__name__} on {case} breaks a promise: {check.__doc__}")
+
+
+@dataclass
+class _Place:
+    folder: Path
+    accelerator: str
 
 
 @dataclass
@@ -47,29 +54,29 @@ class _Trial:
     make_method: Callable[[], Method]
     method: Method
     case: Case
-    folder: Path
+    place: _Place
     module: Project
     #: The module after the fit, before the test.
     before: dict[str, Any]
     predictor: Predictor
 
     @classmethod
-    def run(cls, make_method: Callable[[], Method], case: Case, folder: Path) -> _Trial:
+    def run(cls, make_method: Callable[[], Method], case: Case, place: _Place) -> _Trial:
         method = make_method()
-        module, trainer, monitor = _fit(method, case, folder / "0.ckpt")
+        module, trainer, monitor = _fit(method, case, place, "0.ckpt")
         before = _condition(module)
         trainer.test(module, case.loader(33, seed=3), verbose=False)
-        return cls(make_method, method, case, folder, module, before, monitor.predictor)
+        return cls(make_method, method, case, place, module, before, monitor.predictor)
 
     def batch(self, rows: slice = slice(None)) -> Batch:
         examples = self.case.examples(PROBED_ROWS, seed=4)[rows]
-        return self.predictor.draws.network.architecture.split(self.case.collate(examples))
+        return self.predictor.draws.network.architecture.split(self.case.collate(examples)).to(self.predictor.device)
 
     def agrees(self, other: Predictor) -> bool:
         inputs = self.batch().inputs
         expected = self.predictor(inputs)
         return all(
-            nearly_equal(ours.double(), theirs.double())
+            nearly_equal(ours.cpu().double(), theirs.cpu().double())
             for ours, theirs in zip(expected, other(inputs), strict=True)
             if ours is not None
         )
@@ -102,17 +109,16 @@ def _same_alone(trial: _Trial) -> bool:
 
 
 def _same_after_reload(trial: _Trial) -> bool:
-    """The saved predictor, opened with a new module, gives the same answers."""
-    trial.predictor.save(trial.folder / "predictor.pt")
-    return trial.agrees(load_predictor(trial.folder / "predictor.pt", trial.case.module()))
+    """The saved predictor, opened on the CPU with a new module, gives the same answers."""
+    path = trial.place.folder / "predictor.pt"
+    trial.predictor.save(path)
+    return trial.agrees(load_predictor(path, trial.case.module()))
 
 
 def _same_after_a_move(trial: _Trial) -> bool:
-    """The predictor gives the same answers in double precision, and on an accelerator if there is one."""
-    moves: list[Any] = [torch.float64]
-    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
-        moves.append(accelerator)
-    path = trial.folder / "predictor.pt"
+    """The predictor gives the same answers in double precision, and back on the device that made it."""
+    moves: list[Any] = [torch.float64, trial.predictor.device]
+    path = trial.place.folder / "predictor.pt"
     return all(trial.agrees(load_predictor(path, trial.case.module()).to(move)) for move in moves)
 
 
@@ -132,9 +138,9 @@ def _same_in_an_ensemble(trial: _Trial) -> bool:
     """In an ensemble of separate fits, the first member has the draws that it has alone."""
     if trial.method.role == "ensemble":
         return True
-    paths: list[str | Path] = [trial.folder / "0.ckpt", trial.folder / "1.ckpt"]
-    _fit(trial.make_method(), trial.case, trial.folder / "1.ckpt")
-    trainer, monitor = _trainer([trial.make_method(), DeepEnsemble(checkpoints=paths)], trial.case, trial.folder)
+    paths: list[str | Path] = [trial.place.folder / "0.ckpt", trial.place.folder / "1.ckpt"]
+    _fit(trial.make_method(), trial.case, trial.place, "1.ckpt")
+    trainer, monitor = _trainer([trial.make_method(), DeepEnsemble(checkpoints=paths)], trial.case, trial.place)
     trainer.test(trial.case.module(), trial.case.loader(16, seed=3), verbose=False)
     inputs = trial.batch().inputs
     alone = trial.predictor.draws(inputs)
@@ -154,14 +160,14 @@ CHECKS = (
 )
 
 
-def _trainer(methods: list[Method], case: Case, folder: Path) -> tuple[Trainer, UncertaintyMonitor]:
+def _trainer(methods: list[Method], case: Case, place: _Place) -> tuple[Trainer, UncertaintyMonitor]:
     monitor = UncertaintyMonitor(calibration=case.loader(48, seed=2), training=case.loader(64, seed=0), report=False)
     trainer = Trainer(
-        accelerator="cpu",
+        accelerator=place.accelerator,
         devices=1,
         max_epochs=EPOCHS,
         callbacks=[*methods, monitor],
-        default_root_dir=folder,
+        default_root_dir=place.folder,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -170,11 +176,11 @@ def _trainer(methods: list[Method], case: Case, folder: Path) -> tuple[Trainer, 
     return trainer, monitor
 
 
-def _fit(method: Method, case: Case, checkpoint: Path) -> tuple[Project, Trainer, UncertaintyMonitor]:
+def _fit(method: Method, case: Case, place: _Place, checkpoint: str) -> tuple[Project, Trainer, UncertaintyMonitor]:
     module = case.module()
-    trainer, monitor = _trainer([method], case, checkpoint.parent)
+    trainer, monitor = _trainer([method], case, place)
     trainer.fit(module, case.loader(64, seed=0, shuffle=True), case.loader(16, seed=1))
-    trainer.save_checkpoint(checkpoint, weights_only=False)
+    trainer.save_checkpoint(place.folder / checkpoint, weights_only=False)
     return module, trainer, monitor
 
 

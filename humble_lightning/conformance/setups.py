@@ -221,6 +221,7 @@ SETUPS = {
     "lr_find": Setup(tune=functools.partial(Tuner.lr_find, min_lr=1e-2, max_lr=1e-1, num_training=30)),
     "scale_batch_size": Setup(tune=functools.partial(Tuner.scale_batch_size, init_val=8, max_trials=2)),
     # Precision
+    "16_mixed": Setup(trainer={"precision": "16-mixed"}),  # which is bf16 on a CPU
     "bf16_mixed": Setup(trainer={"precision": "bf16-mixed"}),
     "bf16_true": Setup(trainer={"precision": "bf16-true"}),
     "64_true": Setup(trainer={"precision": "64-true"}),
@@ -260,11 +261,11 @@ SETUPS = {
 }
 
 
-def check_setup(make_method: Callable[[], Method], name: str) -> HumbleError | None:
+def check_setup(make_method: Callable[[], Method], name: str, accelerator: str = "cpu") -> HumbleError | None:
     """Fits and tests a method under one of ``SETUPS``, with the set-up's callback before it and after it.
 
     Returns:
-        ``None`` if its figures are the plain network's within noise; or its refusal, if that came before the first step.
+        ``None`` if its figures are the plain network's within noise; or its refusal, if that came before any step.
 
     Raises:
         AssertionError: If it was refused later, or its figures are off.
@@ -272,17 +273,17 @@ def check_setup(make_method: Callable[[], Method], name: str) -> HumbleError | N
     setup = SETUPS[name]
     for method_first in (False, True) if setup.callback else (False,):
         with tempfile.TemporaryDirectory() as folder, own_randomness(torch.device("cpu")):
-            if (refusal := _run(make_method(), setup, method_first, folder)) is not None:
+            if (refusal := _run(make_method(), setup, method_first, folder, accelerator)) is not None:
                 return refusal
     return None
 
 
-def _run(method: Method, setup: Setup, method_first: bool, folder: str) -> HumbleError | None:
+def _run(method: Method, setup: Setup, method_first: bool, folder: str, accelerator: str) -> HumbleError | None:
     monitor = UncertaintyMonitor(report=False)
     ours = [method, monitor]
     theirs = [setup.callback()] if setup.callback else []
     settings = {
-        "accelerator": "cpu",
+        "accelerator": accelerator,
         "devices": 1,
         "max_epochs": EPOCHS,
         "default_root_dir": folder,

@@ -82,6 +82,9 @@ class Architecture:
         self._caller = _Caller(self.module, self.adapter, paired)
         self._layers = list(self.module.modules())
         self._state = isolation.mutable_state(self._layers)
+        self._recurrent = [layer for layer in self._layers if isinstance(layer, nn.RNNBase)]
+        # A LightningModule's ``device`` does not follow the weights that are swapped in.
+        self._placed = [layer for layer in self._layers if isinstance(vars(layer).get("_device"), torch.device)]
         self._overrules_no_grad = True
         # Tied weights have one name and several places.
         self._places: dict[str, list[str]] = {}
@@ -114,10 +117,17 @@ class Architecture:
         return self.batch(*self.adapter.split(batch, self.module))
 
     @contextmanager
-    def evaluating(self, keep_modes: bool = False) -> Iterator[None]:
-        """What every ``call`` must run in. All layers are in evaluation mode, unless they are to ``keep_modes``."""
+    def evaluating(self, keep_modes: bool = False, exact: bool = False) -> Iterator[None]:
+        """What every ``call`` must run in.
+
+        Args:
+            keep_modes: Whether layers that are in training mode stay so.
+            exact: Whether to forbid the kernels that round float32 for speed.
+        """
         with _SWAP_LOCK, ExitStack() as undo:
             isolation.run_plainly(undo)
+            if exact and not torch.compiler.is_exporting():
+                isolation.run_in_full_precision(undo)
             training = [] if keep_modes else [layer for layer in self._layers if layer.training]
             undo.callback(_set_training, training, True)
             _set_training(training, False)
@@ -130,9 +140,13 @@ class Architecture:
             return self.call(weights, take_rows(inputs, [0, 0]))[:1]
         placed = {place: tensor for name, tensor in weights.items() for place in self._places[name]}
         flags = self._evaluation_flags if weights else []
-        with isolation.preserved(self._state):
+        with isolation.preserved(self._state), ExitStack() as undo:
             for layer, values in flags:
                 vars(layer).update(values)
+            for layer in self._placed if weights else ():
+                vars(layer)["_device"] = next(iter(weights.values())).device
+            for layer in self._recurrent if torch.is_grad_enabled() else ():
+                isolation.run_without_cudnn(undo, layer)
             # Copied, because a forward() that normalises in place would otherwise spoil the next draw's inputs.
             outputs = functional_call(self._caller, placed, (map_tensors(Tensor.clone, inputs),), tie_weights=False)
         lost_row_axis = outputs.ndim + 1 == self.traits.rank

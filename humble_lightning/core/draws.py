@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from humble_lightning.core.architecture import CALL_ERRORS, Architecture
+from humble_lightning.core.devices import visiting
 from humble_lightning.core.network import Network, Tensors
 from humble_lightning.core.savable import Savable
 from humble_lightning.core.tensors import channels_last, nearly_equal
@@ -113,9 +114,9 @@ class NetworkDraws(Draws):
         self.count = count
         self.noise = noise
         self.plan = plan or {"vectorise": False}
-        overrides = overrides or {}
-        on_host = sum(tensor.nbytes for tensor in overrides.values()) > DEVICE_WEIGHT_LIMIT
-        self._overrides = Tensors(overrides, on_host)
+        self._overrides = Tensors(overrides or {})
+        if self.override_bytes > DEVICE_WEIGHT_LIMIT:
+            self.wait_on_host()
         self._overrides.to(network.reference.device)
 
     @classmethod
@@ -136,10 +137,20 @@ class NetworkDraws(Draws):
         """Whether this is one network and nothing more."""
         return type(self) is NetworkDraws and self.count == 1 and self.noise is None and not self._overrides.as_dict()
 
+    @property
+    def override_bytes(self) -> int:
+        """The size of the tensors that differ between draws."""
+        return sum(tensor.nbytes for tensor in self._overrides.as_dict().values())
+
+    def wait_on_host(self) -> None:
+        """Keeps those tensors in host memory, from where they move one draw at a time."""
+        self._overrides = Tensors(self._overrides.as_dict(), on_host=True)
+        self.plan = self.plan | {"vectorise": False}
+
     def forward(self, inputs: Inputs) -> Tensor:
         architecture = self.base.architecture
         self.base.check_shared_weights()
-        with architecture.evaluating():
+        with architecture.evaluating(exact=True):
             if not torch.compiler.is_exporting():
                 return architecture.differentiate(lambda: self._in_chunks(self.laid_out(inputs)), inputs)
             if self.plan["vectorise"]:
@@ -163,7 +174,7 @@ class NetworkDraws(Draws):
         device = self.base.reference.device
         first_draw = {name: tensor[0].to(device) for name, tensor in self._overrides.as_dict().items()}
         probed = range(min(2, self.count))
-        with architecture.evaluating():
+        with architecture.evaluating(exact=True):
             expected = self._loop(inputs, probed)
             with _Meter(first_draw.values()) as meter:
                 self._one(inputs, self._indices()[0], first_draw, meter.touch)
@@ -222,8 +233,9 @@ class NetworkDraws(Draws):
         indices = self._indices()
         outputs = []
         for draw in draws:
-            overrides = {name: tensor[draw].to(indices.device) for name, tensor in self._overrides.as_dict().items()}
-            outputs.append(self._one(inputs, indices[draw], overrides))
+            own = {name: tensor[draw] for name, tensor in self._overrides.as_dict().items()}
+            with visiting(own, indices.device) as overrides:
+                outputs.append(self._one(inputs, indices[draw], overrides))
         return torch.stack(outputs)
 
     def _map(self, inputs: Inputs, draws: slice) -> Tensor:
@@ -270,6 +282,10 @@ class Union(Draws):
             self.add_module(str(index), member)
         self.count = sum(member.count for member in members)
         self.own_names = members[0].own_names
+        parts = [part for part in self.modules() if isinstance(part, NetworkDraws)]
+        if sum(part.override_bytes for part in parts) > DEVICE_WEIGHT_LIMIT:
+            for part in parts:
+                part.wait_on_host()
 
     def forward(self, inputs: Inputs) -> Tensor:
         return torch.cat([member(inputs) for member in self.members])

@@ -67,6 +67,36 @@ def run_plainly(undo: ExitStack) -> None:
     patch(undo, torch.utils.checkpoint, "_checkpoint_impl", _call_directly)
 
 
+def run_in_full_precision(undo: ExitStack) -> None:
+    """Makes float32 mean float32 until ``undo`` closes.
+
+    By default a GPU's convolutions round to TF32, and ``set_float32_matmul_precision`` lets products do so on CPUs too.
+    A decision near the threshold would then depend on the device and the batch.
+    """
+    backends = torch.backends
+    gpu = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)  # type: ignore[attr-defined]
+    cpu = (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)  # type: ignore[attr-defined]
+    for kernels in (*gpu, *cpu):
+        if (precision := kernels.fp32_precision) not in ("ieee", "none"):
+            undo.callback(setattr, kernels, "fp32_precision", precision)
+            kernels.fp32_precision = "ieee"
+
+
+def run_without_cudnn(undo: ExitStack, layer: nn.Module) -> None:
+    """For a recurrent layer, which cuDNN cannot differentiate in evaluation mode."""
+    forward = layer.forward
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        enabled = torch.backends.cudnn.enabled
+        torch.backends.cudnn.enabled = False
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            torch.backends.cudnn.enabled = enabled
+
+    patch(undo, layer, "forward", run)
+
+
 def _call_directly(function: Callable[..., Any], args: Any, kwargs: Any, **options: Any) -> Any:
     return function(*args, **kwargs)
 

@@ -1,5 +1,6 @@
 """An architecture with fixed weights: what a method makes draws from."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -108,7 +109,7 @@ class Network(nn.Module, Savable):
 
     def forward(self, inputs: Inputs) -> Tensor:
         self.check_shared_weights()
-        with self.architecture.evaluating():
+        with self.architecture.evaluating(exact=True):
             return self.architecture.call(self.weights, inputs)
 
     def check_shared_weights(self) -> None:
@@ -148,6 +149,13 @@ class Network(nn.Module, Savable):
         weights = self.weights
         self._borrowed = names
         self._borrowed_entries = sampled_entries(weights[name] for name in names)
+
+
+def sharing_copy[T: nn.Module](holder: T) -> T:
+    """Draws, or a Predictor, of the same tensors. It can be moved to another device without the original."""
+    architectures = [part.architecture for part in holder.modules() if isinstance(part, Network)]
+    waiting = [tensor for part in holder.modules() if isinstance(part, Tensors) for tensor in part.on_host.values()]
+    return copy.deepcopy(holder, {id(shared): shared for shared in (*holder.buffers(), *waiting, *architectures)})
 
 
 def sampled_entries(tensors: Iterable[Tensor]) -> Tensor:

@@ -47,6 +47,9 @@ def own_randomness(device: torch.device, seed: int = 0) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            seeded = torch.Generator(device).manual_seed(seed)
+            torch.get_device_module(device).set_rng_state(seeded.get_state(), device)
         yield
     finally:
         set_random_state(state, device)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
+from humble_lightning.core.devices import sent
 from humble_lightning.data.splits import Batches, Splits
 from humble_lightning.errors import check_count
 
@@ -54,7 +55,7 @@ class Images(Splits):
             return images.index_select(0, rows).to(device)
         if self._on_device is None or self._on_device.device != device:
             self._on_device = images.to(device)
-        return self._on_device[rows.to(device, non_blocking=True)]
+        return self._on_device[sent(rows, device)]
 
     def _device(self) -> torch.device:
         in_loader_worker = get_worker_info() is not None
@@ -107,7 +108,7 @@ def augment(images: Tensor, flip: bool, shift: int) -> Tensor:
     count, height, width, _ = images.shape
     offsets = 2 * shift + 1
     # One draw and one transfer serve all three choices. Its range is even, so that the mirror's parity is fair.
-    choices = torch.randint(2 * offsets, (3, count)).to(images.device, non_blocking=True)
+    choices = sent(torch.randint(2 * offsets, (3, count)), images.device)
     top = choices[0] // 2
     left = choices[1] // 2
 

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from humble_lightning.core.architecture import CALL_ERRORS
+from humble_lightning.core.network import sharing_copy
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.tensors import nearly_equal
-from humble_lightning.core.trees import Inputs, map_tensors, named_tensors, take_rows
+from humble_lightning.core.trees import Inputs, map_tensors, named_tensors, take_rows, to_device
 from humble_lightning.errors import HumbleError
 from humble_lightning.files import atomic
 
@@ -57,7 +58,7 @@ def export_onnx(predictor: Predictor, path: str | Path, example: Inputs | None =
     """Writes ``path`` only if onnxruntime then gives the Predictor's answers.
 
     Args:
-        predictor: A Predictor on the CPU.
+        predictor: A Predictor on any device, where it stays.
         path: The file to write.
         example: Real inputs to trace and check with. Made-up ones by default.
 
@@ -75,7 +76,8 @@ def export_onnx(predictor: Predictor, path: str | Path, example: Inputs | None =
         )
     if sum({id(weight): weight.nbytes for weight in predictor.draws.all_weights()}.values()) > SIZE_LIMIT:
         raise HumbleError("The draws' weights exceed ONNX's limit of 2 GB for one file. Use fewer samples.")
-    example = predictor.inputs.example(7) if example is None else example
+    predictor = sharing_copy(predictor).cpu()
+    example = predictor.inputs.example(7) if example is None else to_device(example, "cpu")
     flat = _Flat(predictor, example).eval()
     traced = named_tensors(take_rows(example, [0, -1, 0]))
     names = list(flat.answer(*traced.values()))

@@ -1,6 +1,5 @@
 """Fits a Predictor's temperature, conformal thresholds and gate on calibration rows."""
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,8 +10,7 @@ from torch import Tensor, nn
 from humble_lightning.calibration.gate import deferral_threshold, risk_grid, risk_threshold, rows_needed
 from humble_lightning.core.adapter import Adapter, as_adapter
 from humble_lightning.core.aims import Aims
-from humble_lightning.core.draws import Draws
-from humble_lightning.core.network import Network
+from humble_lightning.core.network import sharing_copy
 from humble_lightning.core.predictor import Predictor, Score
 from humble_lightning.core.task import Mixture, Task
 from humble_lightning.core.trees import join_rows, take_rows, to_device
@@ -147,14 +145,7 @@ def _renewed(
     ignore_index = old.task.ignore_index if declared.ignore_index is None else declared.ignore_index
     names = old.task.names if names is None else [str(name) for name in names]
     task = old.task.aiming_at(aims, old.task.output, names, ignore_index).to(old.device)
-    return Predictor(_sharing_copy(old.draws), task, score or old.score, aims=aims, info=dict(old.info))
-
-
-def _sharing_copy(draws: Draws) -> Draws:
-    """Draws of the same tensors, which can be moved to another device without the original."""
-    architectures = [part.architecture for part in draws.modules() if isinstance(part, Network)]
-    waiting = [tensor for part in draws.modules() for tensor in getattr(part, "on_host", {}).values()]
-    return copy.deepcopy(draws, {id(shared): shared for shared in (*draws.buffers(), *waiting, *architectures)})
+    return Predictor(sharing_copy(old.draws), task, score or old.score, aims=aims, info=dict(old.info))
 
 
 def _prepare(predictor: Predictor, inputs: Any) -> None:

@@ -150,7 +150,7 @@ def in_training(architecture: Architecture, names: list[str]) -> Iterator[None]:
 
 @torch.no_grad()
 def dropout_shapes(architecture: Architecture, inputs: Inputs, awake: list[str]) -> tuple[list[torch.Size], Tensor]:
-    """The shape at each dropout, with the layers ``awake`` in training mode, and the outputs when nothing is dropped."""
+    """The shape at each dropout, with the layers ``awake`` in training mode, and the outputs if nothing is dropped."""
     shapes = []
 
     def record(call: int, kind: Any, values: Tensor, rate: float) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.batch import Batch
+from humble_lightning.core.devices import in_float64
 from humble_lightning.core.draws import NetworkDraws, Noise, fastest_layout
 from humble_lightning.core.gradients import differentiating
 from humble_lightning.core.network import Network
@@ -202,12 +203,12 @@ class _LogitHead(Head):
         rows = 0
         for batch in batches:
             features, logits = self._features_and_logits(batch)
-            probs = draw_log_probs(logits[None])[0, :, -logits.shape[1] :].double().exp()
+            probs = in_float64(draw_log_probs(logits[None])[0, :, -logits.shape[1] :]).exp()
             if probs.shape[1] > FULL_CURVATURE_LIMIT:
                 curvature = curvature + (probs * (1 - probs)).sum(0)
             else:
                 curvature = curvature + probs.sum(0).diag() - probs.T @ probs
-            moments = moments + (features.T @ features).double()
+            moments = moments + in_float64(features.T @ features)
             rows += len(features)
         return moments.cpu() / rows, curvature.cpu() / rows
 
@@ -242,12 +243,12 @@ class _MeanHead(Head):
             run = self._run(batch.inputs)
             mean, variance = (part[0] for part in self.task.gaussians(run.outputs[None]))
             errors = self.task.targets(batch.target, {"mean": mean}) - mean
-            precision = 1 / variance.double() if self.task.paired else torch.ones_like(mean.double())
-            parts = (run.features, self._jacobian(run).double(), precision, errors)
+            precision = 1 / in_float64(variance if self.task.paired else torch.ones_like(mean))
+            parts = (run.features, in_float64(self._jacobian(run)), precision, in_float64(errors))
             features, jacobian, precision, errors = batch.select(parts)
             curvature = curvature + torch.einsum("rti,rt,rtj->tij", jacobian, precision, jacobian)
-            squares = squares + errors.double().square().sum(0)
-            moments = moments + (features.T @ features).double()
+            squares = squares + errors.square().sum(0)
+            moments = moments + in_float64(features.T @ features)
             rows += len(features)
         if not self.task.paired:
             curvature = curvature / (squares / rows).clamp(min=1e-12)[:, None, None]
@@ -261,7 +262,7 @@ class _MeanHead(Head):
         """The one with the greatest marginal likelihood, which needs no held-out rows."""
         active = noise.normals.any(0)
         moments = torch.cat([noise.moments, noise.moments.new_ones(int(noise.bias))])
-        eigenvalues = (noise.curvature[active, None] * moments).double()
+        eigenvalues = in_float64(noise.curvature[active, None] * moments)
         trained = [self.network.weights[f"{self.name}.{part}"] for part, _ in self.layer.named_parameters()]
         weights = torch.cat([weight.reshape(len(active), -1) for weight in trained], dim=1).float()
         assert noise.output_basis is not None

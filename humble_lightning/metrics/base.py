@@ -1,13 +1,17 @@
 """The three kinds of state that a metric needs: two counts, a few moments, or a few numbers for each row."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, override
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from humble_lightning.core.devices import has_float64
+from humble_lightning.core.trees import to_device
 from humble_lightning.errors import HumbleError
 from humble_lightning.metrics.intervals import Estimate, mean_estimate, rate_estimate
 
@@ -36,6 +40,22 @@ class Estimator(Metric):
 
     def _estimate(self) -> Estimate:
         raise NotImplementedError
+
+    @override
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> nn.Module:
+        # The sums need double precision. Where a device has none they stay here, and each batch comes to them.
+        destination = fn(torch.zeros((), device=self.device)).device
+        return super()._apply(fn, exclude_state) if has_float64(destination) else self
+
+    @override
+    def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(update)
+        def on_own_device(*args: Any, **kwargs: Any) -> None:
+            if any(isinstance(each, Tensor) and each.device != self.device for each in (*args, *kwargs.values())):
+                args, kwargs = to_device((args, kwargs), self.device)
+            update(*args, **kwargs)
+
+        return super()._wrap_update(on_own_device)
 
     @override
     def _sync_dist(self, *args: Any, **kwargs: Any) -> None:

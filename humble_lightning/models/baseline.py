@@ -5,7 +5,6 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from humble_lightning.core.labels import class_indices
 from humble_lightning.errors import HumbleError, check_choice, check_count, check_fraction
 from humble_lightning.models.backbones import BACKBONES, Normalise
 from humble_lightning.models.learner import Learner
@@ -73,7 +72,7 @@ class BaselineCNN(Learner):
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         """Returns the mean cross-entropy."""
-        return F.cross_entropy(outputs, class_indices(target, outputs))
+        return F.cross_entropy(outputs, self.labels(target, outputs))
 
 
 def hidden_layer(features: int, hidden: int) -> list[nn.Module]:

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from humble_lightning.core.draws import Draws
-from humble_lightning.core.labels import class_indices
 from humble_lightning.core.network import Network
 from humble_lightning.errors import check_count, check_positive
 from humble_lightning.methods.evidential import DirichletDraws
@@ -42,7 +41,7 @@ class EvidentialCNN(BaselineCNN):
         without the target's evidence.
         """
         alpha = outputs.exp()
-        target = class_indices(target, outputs)[:, None]
+        target = self.labels(target, outputs)[:, None]
         cross_entropy = alpha.sum(1).digamma() - alpha.gather(1, target)[:, 0].digamma()
         misleading_alpha = alpha.scatter(1, target, 1.0)
         kl_weight = self._annealing() * self.kl_weight

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from humble_lightning.core.labels import class_indices
 from humble_lightning.errors import HumbleError, check_choice, check_positive
 
 # The share of the steps over which the one_cycle schedule rises.
@@ -39,6 +40,14 @@ class Learner(LightningModule):
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         """Returns a batch's mean loss, from what ``forward`` gave."""
         raise NotImplementedError
+
+    def labels(self, target: Tensor, outputs: Tensor) -> Tensor:
+        """Returns one class index for each row of ``outputs``, and refuses a target that gives none."""
+        # The check makes the host wait for the device, and the first epoch has seen the labels.
+        seen = self.training and self.current_epoch > 0 and not target.is_cpu
+        if seen and target.dtype == torch.long and target.ndim == 1:
+            return target
+        return class_indices(target, outputs)
 
     def training_loss(self, inputs: Tensor, target: Tensor) -> Tensor:
         """Returns what training minimises, which is ``loss`` unless a subclass says otherwise."""
@@ -105,6 +114,8 @@ class Learner(LightningModule):
         fused = not (self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision))
         if self.optimizer == "adam":
             return torch.optim.AdamW(groups, self.lr, weight_decay=0, fused=fused)
+        # If the first step overflows in float16, the fused SGD skips it and leaves its momentum uninitialised.
+        fused = fused and self.trainer.precision != "16-mixed"
         return torch.optim.SGD(groups, self.lr, momentum=0.9, nesterov=True, fused=fused)
 
     def _one_cycle(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:

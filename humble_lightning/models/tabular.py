@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from humble_lightning.core.labels import class_indices
 from humble_lightning.core.randomness import own_randomness
 from humble_lightning.errors import HumbleError, check_count, check_fraction
 from humble_lightning.models.learner import Learner
@@ -98,7 +97,7 @@ class TabularMLP(Learner):
         predicted deviation (Seitzer et al., 2022), or rows that are fitted badly at first are explained away as noise.
         """
         if self.output_kind == "logits":
-            return F.cross_entropy(outputs, class_indices(target, outputs))
+            return F.cross_entropy(outputs, self.labels(target, outputs))
         targets = len(self.target_mean)
         residuals = outputs[:, :targets] - target.reshape(len(target), -1)
         squares = (residuals / self.target_std).square()

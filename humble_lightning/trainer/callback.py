@@ -78,7 +78,7 @@ class HumbleCallback(Callback):
         """``None`` where a checkpoint was loaded that has no state of this callback."""
 
     def on_model_built(self, trainer: Trainer, module: LightningModule) -> None:
-        """Called when ``setup`` and ``configure_model`` have made the module's layers, before a checkpoint is loaded."""
+        """Called when ``setup`` and ``configure_model`` have made the layers, before a checkpoint is loaded."""
 
     def on_weights_ready(self, trainer: Trainer, module: LightningModule, loaded: bool) -> None:
         """Called next, when any checkpoint is ``loaded``."""

@@ -1,23 +1,40 @@
 """Which rows of a data set each process sees, and how their findings come together."""
 
+import pickle
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.utils.data import DistributedSampler
 
 from humble_lightning.core.batch import Batch
 from humble_lightning.core.digests import digest
 from humble_lightning.trainer.loaders import sampler_of
 
+PIECE_BYTES = 2**25
+
 
 def gather[T](trainer: Trainer, value: T) -> list[T]:
     """Every rank's value, on every rank."""
     if trainer.world_size == 1:
         return [value]
-    values: list[Any] = [None] * trainer.world_size
-    torch.distributed.all_gather_object(values, value)
+    return gather_through(trainer.strategy.root_device, value)
+
+
+def gather_through[T](device: torch.device, value: T) -> list[T]:
+    """Sends a piece at a time, since ``all_gather_object`` stages every rank's whole value on every GPU."""
+    own = bytearray(pickle.dumps(value))
+    sizes: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(sizes, len(own))
+    values = []
+    for rank, size in enumerate(sizes):
+        content = own if rank == distributed.get_rank() else bytearray(size)
+        for piece in torch.frombuffer(content, dtype=torch.uint8).split(PIECE_BYTES):
+            staged = piece.to(device)
+            distributed.broadcast(staged, rank)
+            piece.copy_(staged)
+        values.append(pickle.loads(content))  # from a rank of this very job
     return values
 
 

@@ -315,6 +315,8 @@ def _same_target(scoring: Scoring, target: Any, field: int) -> bool:
     theirs = scoring.scored.target
     if not isinstance(target, Tensor) or (field and not scoring.target.fields & field):
         return False
+    theirs = theirs.cpu()
+    target = target.cpu()
     if theirs.numel() == target.numel():
         return torch.allclose(theirs.flatten().double().nan_to_num(), target.flatten().double().nan_to_num(), 1e-2)
     if scoring.scored.expects == "ranks":  # a top-k accuracy repeats it

@@ -48,9 +48,13 @@ class Payload:
             ) from error
 
     @staticmethod
-    def load(path: Path) -> Payload:
-        """Maps the tensors, so that workers share the memory of those that they never change."""
-        return torch.load(path, map_location="cpu", mmap=True, weights_only=False)  # written by our own parent
+    def load(path: Path, device: torch.device) -> Payload:
+        """What was on the parent's device goes to ``device``. The rest is mapped, so that workers share its memory."""
+
+        def place(storage: Any, location: str) -> Any:
+            return storage if location == "cpu" else torch.serialization.default_restore_location(storage, str(device))
+
+        return torch.load(path, map_location=place, mmap=True, weights_only=False)  # written by our own parent
 
 
 def backend_settings() -> dict[str, Any]:

@@ -171,7 +171,7 @@ class _Forwarder(DummyLogger):
 def _train(job: Job, station: Station) -> None:
     threading.Thread(target=station.listen, daemon=True).start()
     _settle(job)
-    payload = Payload.load(job.payload)
+    payload = Payload.load(job.payload, job.device)
     module = payload.module
     package = package_of(module)
     environments = importlib.import_module(f"{package.__name__}.plugins.environments")

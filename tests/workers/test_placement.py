@@ -5,7 +5,7 @@ from torch import nn
 
 from humble_lightning import DeepEnsemble, HumbleError
 from humble_lightning.workers.placement import hosted, member_seeds
-from humble_lightning.workers.reinit import reset_layers
+from humble_lightning.workers.reinit import Reset
 from tests.helpers import Project, trainer
 
 GPUS = [torch.device("cuda", index) for index in range(4)]
@@ -40,5 +40,5 @@ def test_a_full_reset_reaches_attention_bare_and_normed_weights():
     net = nn.ModuleList([nn.MultiheadAttention(4, 2), nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))])
     net.position = nn.Parameter(torch.randn(9))
     before = {name: weight.clone() for name, weight in net.named_parameters() if weight.any()}
-    reset_layers(net)
+    Reset([""]).apply(net)
     assert not [name for name, weight in before.items() if torch.equal(weight, net.get_parameter(name))]
