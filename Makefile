@@ -9,7 +9,7 @@ PYTHON := $(shell python$(PINNED) $(WHERE) 2>/dev/null || (cd / && python3 $(WHE
 endif
 FOUND := $(shell "$(PYTHON)" -c 'import sys; print(*sys.version_info[:2], sep=".")')
 
-.PHONY: install demo test test-slow lint bench pinned-python supported-python
+.PHONY: install demo test test-slow test-devices lint bench gpu-check pinned-python supported-python
 
 install: pinned-python .venv/with-dev
 
@@ -20,7 +20,10 @@ test: install
 	$(BIN)/pytest -n 2 -m "not slow"
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 -m slow
+
+test-devices: install
+	$(BIN)/pytest -n 2 tests/devices --accelerator sim
 
 lint: install
 	$(BIN)/ruff check .
@@ -28,9 +31,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: supported-python .venv-bench/with-peers
+bench: pinned-python .venv-bench/with-peers
 	.venv-bench/bin/python benchmarks/peers.py $(if $(DATA),--data $(DATA))
 	.venv-bench/bin/python benchmarks/width.py
+	.venv-bench/bin/python benchmarks/tables.py
+
+gpu-check: pinned-python .venv-bench/with-peers
+	.venv-bench/bin/python benchmarks/gpu.py $(if $(DATA),--data $(DATA))
 
 supported-python:
 	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(PINNED)".split("."))))' || { \
@@ -61,6 +68,6 @@ pinned-python:
 # The peers get an environment of their own. torchattacks pins old releases of libraries that it does not need, and
 # torch-uncertainty declares Python 3.13 as its newest, though it is pure Python.
 .venv-bench/with-peers: .venv-bench/python-$(FOUND) pyproject.toml benchmarks/requirements.txt
-	.venv-bench/bin/pip install --editable . --requirement benchmarks/requirements.txt
+	.venv-bench/bin/pip install --editable ".[onnx]" --requirement benchmarks/requirements.txt
 	.venv-bench/bin/pip install --no-deps --ignore-requires-python "torchattacks>=3.5.1" "torch-uncertainty>=0.13"
 	touch $@

@@ -15,7 +15,7 @@ from torch import Tensor
 from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.batch import Batch
 from humble_lightning.core.labels import target_tensor
-from humble_lightning.core.randomness import own_randomness
+from humble_lightning.core.randomness import probing
 from humble_lightning.core.task import Task
 from humble_lightning.core.trees import map_tensors, to_device
 from humble_lightning.errors import HumbleError
@@ -118,7 +118,7 @@ class FitValidation:
             self.trainer.lightning_module, finding.adapter, self._task.paired
         )
         inputs = architecture.split(batch).inputs
-        with own_randomness(self.trainer.strategy.root_device):
+        with probing(architecture.module, self.trainer.strategy.root_device):
             inspect_network(architecture, self._task, inputs, {})
             if finding.adapter.check:
                 check_repeatable(architecture, inputs, {})

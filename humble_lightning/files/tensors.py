@@ -1,6 +1,7 @@
 """Files that ``torch.save`` wrote, read without importing or running anything that they name."""
 
 import argparse
+import collections
 import datetime
 import decimal
 import fractions
@@ -83,9 +84,24 @@ def read_tensors(path: str | Path, what: str) -> dict[str, Any]:
 @contextmanager
 def harmless_objects(path: str | Path) -> Iterator[None]:
     """Lets ``torch.load(path, weights_only=True)`` build the file's harmless values, and ``Unread`` for all others."""
-    from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
+    from torch import serialization
 
-    names = get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+    def admit_only(admitted: list[Any]) -> None:
+        serialization.clear_safe_globals()
+        serialization.add_safe_globals(admitted)
+
+    before = serialization.get_safe_globals()
+    try:
+        # Some libraries admit defaultdict, which torch then builds and cannot fill.
+        admit_only([each for each in before if each is not collections.defaultdict])
+        names = serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+        serialization.add_safe_globals(_substitutes(names))
+        yield
+    finally:
+        admit_only(before)
+
+
+def _substitutes(names: list[str]) -> list[Any]:
     harmless = _harmless()
     admitted: list[Any] = [(harmless.get(name) or _stand_in(name), name) for name in names]
     if "numpy.dtype" in names:  # its instances have classes that the file does not name
@@ -93,8 +109,7 @@ def harmless_objects(path: str | Path) -> Iterator[None]:
 
         classes = {type(np.dtype(code)) for code in "?bhilqBHILQefdFDU"}
         admitted += [(dtype, f"numpy.dtype of {dtype.__name__}") for dtype in classes]
-    with safe_globals(admitted):
-        yield
+    return admitted
 
 
 def check_version(what: str, found: Any, newest: int) -> None:

@@ -143,7 +143,7 @@ def test_member_zero_decides_when_all_stop_and_which_epoch_is_best():
 
 
 def test_listed_callbacks_reach_the_workers():
-    trainer(ensemble := DeepEnsemble(2, callbacks=[Shrink()]), Shrink()).fit(
+    trainer(ensemble := DeepEnsemble(2, reinit="last", callbacks=[Shrink()]), Shrink()).fit(
         module := Project(lr=0.0), datamodule=Data()
     )
     assert torch.equal(ensemble.states[1]["state_dict"]["net.0.weight"], module.net[0].weight)

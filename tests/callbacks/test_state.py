@@ -103,12 +103,17 @@ def test_swag_takes_the_last_quarter_however_steps_are_counted(module, others, d
     assert counts[8] == 0 < counts[9] < counts[10] < counts[11]
 
 
+class Unvalidated(Project):
+    def validation_step(self, batch, batch_idx):
+        pass
+
+
 @pytest.mark.parametrize("callbacks", [lambda: [monitor()], lambda: [MCDropout(), monitor()], lambda: [Variational()]])
-@pytest.mark.parametrize("sanity_steps", [0, 2])
-def test_lazy_layers_start_from_the_users_seed(callbacks, sanity_steps):
+@pytest.mark.parametrize(("kind", "sanity_steps"), [(Project, 0), (Project, 2), (Unvalidated, 2)])
+def test_lazy_layers_start_from_the_users_seed(callbacks, kind, sanity_steps):
     def start(seed, added):
         seed_everything(seed)
-        module = Project(nn.Sequential(nn.LazyLinear(4), nn.Dropout(), nn.LazyLinear(3)), lr=0.0)
+        module = kind(nn.Sequential(nn.LazyLinear(4), nn.Dropout(), nn.LazyLinear(3)), lr=0.0)
         trainer(*added, max_epochs=1, num_sanity_val_steps=sanity_steps).fit(module, datamodule=Data())
         return module.net[0].weight
 

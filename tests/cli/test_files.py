@@ -73,7 +73,8 @@ def test_harmless_values_are_read_and_other_settings_are_left_unread():
     settings = AttributeDict(harmless=harmless, others=others, counts=collections.defaultdict(list, a=[1]))
     allowed = set(torch.serialization.get_safe_globals())
     torch.save({"hyper_parameters": settings, "callbacks": {"saver": harmless}}, "c.ckpt")
-    content = read_tensors("c.ckpt", "checkpoint")
+    with torch.serialization.safe_globals([] if collections.defaultdict in allowed else [collections.defaultdict]):
+        content = read_tensors("c.ckpt", "checkpoint")
     assert content["hyper_parameters"]["harmless"] == content["callbacks"]["saver"] == harmless
     assert {type(value).__name__ for value in content["hyper_parameters"]["others"]} == {"Unread"}
     assert set(torch.serialization.get_safe_globals()) == allowed

@@ -51,7 +51,7 @@ def classifier():
 def fit_and_test(module, splits, *methods, **settings):
     training, validation, test = splits
     watch = monitor(**settings)
-    run = trainer(*methods, watch, max_epochs=6)
+    run = trainer(*methods, watch, max_epochs=8)
     run.fit(module, data.build_dataloader(training, 16, seed=0), data.build_dataloader(validation, 40, shuffle=False))
     return watch, run.test(module, data.build_dataloader(test, 30, shuffle=False), verbose=False)[0]
 
