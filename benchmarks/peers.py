@@ -28,9 +28,10 @@ from humble_lightning import (
     VariationalCNN,
 )
 from humble_lightning.cli.runs import Run
-from humble_lightning.core.draws import NetworkDraws, unite
+from humble_lightning.core.draws import NetworkDraws
 from humble_lightning.core.network import Network
 from humble_lightning.core.predictor import Predictor
+from humble_lightning.core.union import unite
 from humble_lightning.tasks.classification import Classification
 
 JOBS = ("mc_dropout", "variational", "ensemble", "swag_prediction", "pgd", "laplace", "epoch", "members")

@@ -15,6 +15,8 @@ from humble_lightning.core.batch import Batch
 from humble_lightning.core.gradients import Perturbed, differentiating, input_gradient
 from humble_lightning.core.trees import named_tensors, tensors_in
 from humble_lightning.errors import HumbleError, check_count, check_fraction
+from humble_lightning.trainer import internals
+from humble_lightning.trainer.loaders import each_loader, parts_of
 from humble_lightning.trainer.witnessing import architecture_in_fit, declared
 
 
@@ -59,9 +61,19 @@ class AdversarialTraining(Method):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._architecture = None
+        self._loaders = len(each_loader(internals.fit_loaders(trainer, "train")))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        for part in parts_of(batch, self._loaders) or [batch]:
+            self._attack_in_place(trainer, part)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self.undo.close()
+
+    def _attack_in_place(self, trainer: Trainer, batch: Any) -> None:
         with trainer.precision_plugin.forward_context():
             architecture = self._architecture or self._prepare(trainer, batch)
             whole = architecture.split(batch)
@@ -78,11 +90,6 @@ class AdversarialTraining(Method):
         # Put back after the step, since a batch may be a view of the data set.
         self.undo.callback(tensor[rows].copy_, tensor[rows].clone())
         tensor[rows] = named_tensors(space.inputs(values))[space.key]
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        self.undo.close()
 
     def _prepare(self, trainer: Trainer, batch: Any) -> Architecture:
         """Takes the network that is trained, where the project evaluates an average of it."""

@@ -12,9 +12,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from humble_lightning.callbacks.method import Context, Method, check_methods_present, compose, methods_of
-from humble_lightning.core.draws import Draws, unite
+from humble_lightning.core.draws import Draws
 from humble_lightning.core.network import Network
 from humble_lightning.core.plain import plain
+from humble_lightning.core.union import unite
 from humble_lightning.errors import HumbleError, check_choice, check_count
 from humble_lightning.files import existing, read_tensors
 from humble_lightning.trainer import internals

@@ -64,7 +64,7 @@ class Predicting(Declarations):
                 columns["name"] = names
             answers = predictor.task.columns(prediction)
             if isinstance(batch, Mapping) and "problem" in batch:
-                answers = _without_answers(answers, batch["problem"])
+                answers = _with_problems(answers, batch["problem"], batch.get("far"))
             return Table({name: values[: len(positions)] for name, values in (columns | answers).items()})
 
         patch(self.undo, pl_module, "predict_step", predict_step)
@@ -140,9 +140,11 @@ def _is_list(part: Any) -> bool:
     return isinstance(part, tuple | list) or (isinstance(part, np.ndarray) and part.ndim == 1)
 
 
-def _without_answers(answers: dict[str, Any], problems: Sequence[str]) -> dict[str, Any]:
-    """A row that could not be read is deferred, and says why in place of an answer."""
+def _with_problems(answers: dict[str, Any], problems: Sequence[str], far: torch.Tensor | None) -> dict[str, Any]:
+    """A row that could not be read is deferred, and says why in place of an answer. One that lies ``far`` keeps its."""
     unread = torch.from_numpy(np.asarray(problems, dtype=object).astype(bool))
+    if far is not None:
+        unread &= ~far.cpu()
 
     def blanked(values: torch.Tensor) -> torch.Tensor:
         return values.cpu().masked_fill(unread, torch.nan if values.is_floating_point() else True)
@@ -150,5 +152,5 @@ def _without_answers(answers: dict[str, Any], problems: Sequence[str]) -> dict[s
     answers = map_tensors(blanked, answers)
     for name, values in answers.items():
         if isinstance(values, list):
-            answers[name] = ["" if problem else value for value, problem in zip(values, problems, strict=True)]
+            answers[name] = ["" if blank else value for value, blank in zip(values, unread.tolist(), strict=True)]
     return answers | {"problem": list(problems)}

@@ -125,9 +125,17 @@ class _Plateau(Net):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "monitor": "loss"}}
 
 
+class _WithClosure(torch.optim.Adam):
+    """Evaluates the loss twice for each step, as L-BFGS and sharpness-aware training do."""
+
+    def step(self, closure: Any = None) -> Any:
+        closure()
+        return super().step(closure)
+
+
 class _Closure(Net):
     def configure_optimizers(self) -> Any:
-        return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=2, history_size=1)
+        return _WithClosure(self.parameters(), self.lr)
 
 
 class _Combined(Net):

@@ -1,20 +1,20 @@
 """The contract between methods and the Predictor, and the implementation that most methods share."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from humble_lightning.core.architecture import CALL_ERRORS, Architecture
 from humble_lightning.core.devices import visiting
 from humble_lightning.core.network import Network, Tensors
 from humble_lightning.core.savable import Savable
+from humble_lightning.core.sharing import Meter, running_once
 from humble_lightning.core.tensors import channels_last, nearly_equal
-from humble_lightning.core.trees import Inputs, map_tensors, take_rows, tensors_in
+from humble_lightning.core.trees import Inputs, Rows, add_rows, join_rows, map_tensors, take_rows, tensors_in
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,10 @@ ACTIVATION_LIMIT = {"cpu": 2**23, "accelerator": 2**26}
 LOOP_FROM = 2**20
 # Weight samples beyond this many bytes wait in host memory.
 DEVICE_WEIGHT_LIMIT = 2**30
+
+
+#: Sums, over the draws of outputs of shape ``(draws, rows, ...)``, of whatever a task pools.
+type Terms = Callable[[Tensor], Rows]
 
 
 class Draws(nn.Module, Savable):
@@ -36,6 +40,10 @@ class Draws(nn.Module, Savable):
     def own(self, outputs: Tensor) -> dict[str, Tensor]:
         """What only this method can read from its outputs, by name, each of shape ``(draws, rows)``."""
         return {}
+
+    def summed(self, inputs: Inputs, terms: Terms) -> Rows:
+        """``terms`` of all draws' outputs. A subclass may add them up a few draws at a time, to save memory."""
+        return terms(self(inputs))
 
     def prepare(self, inputs: Inputs) -> None:
         """Sees a real batch before the first call, to plan how to run."""
@@ -148,14 +156,13 @@ class NetworkDraws(Draws):
         self.plan = self.plan | {"vectorise": False}
 
     def forward(self, inputs: Inputs) -> Tensor:
-        architecture = self.base.architecture
-        self.base.check_shared_weights()
-        with architecture.evaluating(exact=True):
-            if not torch.compiler.is_exporting():
-                return architecture.differentiate(lambda: self._in_chunks(self.laid_out(inputs)), inputs)
-            if self.plan["vectorise"]:
-                return self._map(inputs, slice(None))
-            return self._loop(inputs, range(self.count))
+        return _join(self._run(inputs, lambda groups: _join(list(groups), 0)), 1)
+
+    def summed(self, inputs: Inputs, terms: Terms) -> Rows:
+        if type(self).forward is not NetworkDraws.forward:
+            return super().summed(inputs, terms)
+        parts = self._run(inputs, lambda groups: add_rows(map(terms, groups)))
+        return parts[0] if len(parts) == 1 else join_rows(parts)
 
     def laid_out(self, inputs: Inputs) -> Inputs:
         """The same inputs, in the memory layout that runs fastest."""
@@ -167,7 +174,7 @@ class NetworkDraws(Draws):
     def prepare(self, inputs: Inputs) -> None:
         """Takes each faster way that runs and gives the plain loop's result.
 
-        Vectorised, the layers before the first difference run once. Channels-last about halves a CNN's time on a CPU.
+        The layers before the first difference run once. Channels-last about halves a CNN's time on a CPU.
         """
         architecture = self.base.architecture
         inputs = architecture.batch(inputs).sample(2)
@@ -176,8 +183,14 @@ class NetworkDraws(Draws):
         probed = range(min(2, self.count))
         with architecture.evaluating(exact=True):
             expected = self._loop(inputs, probed)
-            with _Meter(first_draw.values()) as meter:
+            with (meter := Meter(first_draw.values())).watching(architecture):
                 self._one(inputs, self._indices()[0], first_draw, meter.touch)
+            once = meter.shared_layers() if self.count > 1 else []
+
+            def run_sharing() -> Tensor:
+                return torch.cat(list(self._groups(inputs, False, 1, once, probed.stop)))
+
+            shares = bool(once) and _agrees(run_sharing, expected, torch.equal)
             # Vectorised convolution weights are slower than a loop.
             worthwhile = self.count > 1 and all(tensor.ndim < 3 for tensor in first_draw.values())
             fits = not self._overrides.on_host
@@ -190,11 +203,12 @@ class NetworkDraws(Draws):
             has_images = any(tensor.ndim == 4 for tensor in tensors_in(inputs)[:1])
             turn = has_images and _agrees(run_channels_last, expected)
         size = _size(inputs)
-        shared_passes = 1 if vectorise else self.count
+        shared_passes = 1 if vectorise or shares else self.count
         loop_repeats_little = 4 * meter.shared < meter.separate
         self.plan = {
             "vectorise": vectorise,
             "channels_last": turn,
+            "once": once if shares else [],
             "widest": meter.widest / size,
             "widest_shared": meter.widest_shared / size,
             "separate": meter.separate / size if loop_repeats_little else 0,
@@ -236,14 +250,37 @@ class NetworkDraws(Draws):
             own = {name: tensor[draw] for name, tensor in self._overrides.as_dict().items()}
             with visiting(own, indices.device) as overrides:
                 outputs.append(self._one(inputs, indices[draw], overrides))
-        return torch.stack(outputs)
+        return outputs[0][None] if len(outputs) == 1 else torch.stack(outputs)
 
     def _map(self, inputs: Inputs, draws: slice) -> Tensor:
         overrides = {name: tensor[draws] for name, tensor in self._overrides.as_dict().items()}
         return torch.vmap(lambda draw, own: self._one(inputs, draw, own))(self._indices()[draws], overrides)
 
-    def _in_chunks(self, inputs: Inputs) -> Tensor:
-        """Bounds memory by runs of rows and groups of draws. A batch that cannot be cut is a single run."""
+    def _groups(self, inputs: Inputs, vectorise: bool, size: int, once: list[str], count: int) -> Iterator[Tensor]:
+        """The outputs of the first ``count`` draws, ``size`` at a time if vectorised, and else one at a time."""
+        size = size if vectorise else 1
+        with running_once(self.base.architecture, once if size < count else []) as begin_pass:
+            for start in range(0, count, size):
+                begin_pass()
+                yield self._map(inputs, slice(start, start + size)) if vectorise else self._loop(inputs, [start])
+
+    def _run[T](self, inputs: Inputs, gather: Callable[[Iterator[Tensor]], T]) -> list[T]:
+        """What ``gather`` makes of the groups of draws, for each run of rows."""
+        architecture = self.base.architecture
+        once = self.plan.get("once", [])
+        self.base.check_shared_weights()
+
+        def run() -> list[T]:
+            parts, vectorise, size = self._chunks(self.laid_out(inputs))
+            return [gather(self._groups(part, vectorise, size, once, self.count)) for part in parts]
+
+        with architecture.evaluating(exact=True):
+            if torch.compiler.is_exporting():
+                return [gather(self._groups(inputs, self.plan["vectorise"], self.count, once, self.count))]
+            return architecture.differentiate(run, inputs)
+
+    def _chunks(self, inputs: Inputs) -> tuple[list[Inputs], bool, int]:
+        """Bounds memory: the runs of rows, whether to vectorise, and over how many draws. A graph is a single run."""
         batch = self.base.architecture.batch(inputs)
         on_cpu = self.base.reference.is_cpu
         size = _size(inputs)
@@ -257,47 +294,14 @@ class NetworkDraws(Draws):
 
         pairs = fitting("widest")  # of a row and a draw
         if vectorise:
-            # Rows are split before draws, since each group of draws runs the shared layers again.
+            # Rows are split before draws, since a group of draws shares more than the next one does.
             rows = min(fitting("widest_shared"), max(1, pairs // self.count))
         elif on_cpu:
             rows = min(fitting("widest_shared"), pairs)
         else:
             rows = units  # it fitted in training, and waiting weights should move only once
         parts = [inputs] if rows >= units else [take_rows(inputs, span) for span in batch.spans(rows)]
-        if not vectorise:
-            return _join([self._loop(part, range(self.count)) for part in parts], 1)
-        groups = [slice(start, start + pairs) for start in range(0, self.count, pairs)]
-        return _join([_join([self._map(part, group) for group in groups], 0) for part in parts], 1)
-
-
-class Union(Draws):
-    """All the draws of several members, equally weighted."""
-
-    kind = "union"
-
-    def __init__(self, members: Sequence[Draws]) -> None:
-        super().__init__()
-        self.members = list(members)
-        for index, member in enumerate(members):
-            self.add_module(str(index), member)
-        self.count = sum(member.count for member in members)
-        self.own_names = members[0].own_names
-        parts = [part for part in self.modules() if isinstance(part, NetworkDraws)]
-        if sum(part.override_bytes for part in parts) > DEVICE_WEIGHT_LIMIT:
-            for part in parts:
-                part.wait_on_host()
-
-    def forward(self, inputs: Inputs) -> Tensor:
-        return torch.cat([member(inputs) for member in self.members])
-
-    def own(self, outputs: Tensor) -> dict[str, Tensor]:
-        parts = outputs.split([member.count for member in self.members])
-        owns = [member.own(part) for member, part in zip(self.members, parts, strict=True)]
-        return {name: torch.cat([own[name] for own in owns]) for name in self.own_names}
-
-    def prepare(self, inputs: Inputs) -> None:
-        for member in self.members:
-            member.prepare(inputs)
+        return parts, vectorise, pairs
 
 
 def fastest_layout(network: Network, inputs: Inputs) -> Callable[[Inputs], Inputs]:
@@ -307,24 +311,14 @@ def fastest_layout(network: Network, inputs: Inputs) -> Callable[[Inputs], Input
     return plain.laid_out
 
 
-def unite(members: Sequence[Draws]) -> Draws:
-    """The draws of all members. Plain networks become overrides of the first, so that shared layers run once."""
-    if not all(isinstance(member, NetworkDraws) and member.is_plain for member in members):
-        return Union(members)
-    weights = [member.network.weights for member in members]
-    differing = [name for name, tensor in weights[0].items() if any(own[name] is not tensor for own in weights)]
-    samples = ({name: own[name] for name in differing} for own in weights)
-    return NetworkDraws.from_weights(members[0].network, len(members), samples)
-
-
 def _size(inputs: Inputs) -> int:
     """The numbers in the first input, to which activations are taken to be in proportion."""
     return max(1, sum(tensor.numel() for tensor in tensors_in(inputs)[:1]))
 
 
-def _agrees(attempt: Callable[[], Tensor], expected: Tensor) -> bool:
+def _agrees(attempt: Callable[[], Tensor], expected: Tensor, same: Callable[..., bool] = nearly_equal) -> bool:
     try:
-        return nearly_equal(attempt(), expected)
+        return same(attempt(), expected)
     except CALL_ERRORS as error:
         log.debug("A faster way to run the draws fails: %s", error)
         return False
@@ -332,31 +326,3 @@ def _agrees(attempt: Callable[[], Tensor], expected: Tensor) -> bool:
 
 def _join(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-
-
-class _Meter(TorchFunctionMode):
-    """Sizes the activations of one pass, before and after the first thing that differs between draws."""
-
-    def __init__(self, overrides: Iterable[Tensor]) -> None:
-        super().__init__()
-        self.overrides = {id(tensor) for tensor in overrides}
-        self.diverged = False
-        self.shared = 0
-        self.separate = 0
-        self.widest = 0
-        self.widest_shared = 0
-
-    def touch(self) -> None:
-        self.diverged = True
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result._base is None:
-            self.diverged = self.diverged or any(id(argument) in self.overrides for argument in args)
-            if self.diverged:
-                self.separate += result.numel()
-                self.widest = max(self.widest, result.numel())
-            else:
-                self.shared += result.numel()
-                self.widest_shared = max(self.widest_shared, result.numel())
-        return result

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -97,6 +97,15 @@ def to_device(value: Any, device: torch.device | str) -> Any:
 def take_rows(value: Any, rows: slice | Tensor | list[int]) -> Any:
     """Indexes the first axis of every tensor that has one."""
     return map_tensors(lambda tensor: tensor[rows] if tensor.ndim else tensor, value)
+
+
+def add_rows(parts: Iterable[Rows]) -> Rows:
+    """Sums tensors of the same name, holding one part at a time."""
+    remaining = iter(parts)
+    total = next(remaining)
+    for part in remaining:
+        total = {key: values + part[key] for key, values in total.items()}
+    return total
 
 
 def join_rows(parts: list[Rows]) -> Rows:

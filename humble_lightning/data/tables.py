@@ -200,7 +200,7 @@ def read_rows(
 
     Args:
         file: The table.
-        input_format: Names its ``features`` and its columns' ``categories``, and perhaps the inputs' ``limits``.
+        input_format: Names its ``features`` and its columns' ``categories``.
         decimal: The decimal mark, if the file's numbers leave it open.
         targets: Further columns of numbers, which come first.
 
@@ -215,8 +215,6 @@ def read_rows(
     for row in np.flatnonzero(is_bad.any(1)).tolist():
         name = names[is_bad[row].argmax()]
         problems[row] = describe_bad_cell(row, name, file.cell(row, name))
-    if "limits" in input_format:
-        problems = _far_cells(file, numbers[:, len(targets) :], input_format) | problems
 
     blocks = [numbers]
     for name, texts in file.texts(list(input_format["categories"])).items():
@@ -231,9 +229,13 @@ def read_rows(
     return table.to(torch.get_default_dtype()), problems
 
 
-def _far_cells(file: CSVFile, features: np.ndarray, input_format: dict[str, Any]) -> dict[int, str]:
+def far_cells(file: CSVFile, inputs: Tensor, input_format: dict[str, Any]) -> dict[int, str]:
+    """For each row that has a cell outside the format's ``limits``, by its index, what is wrong with the first."""
+    if "limits" not in input_format:
+        return {}
     names = input_format["features"]
-    lows, highs = np.array(input_format["limits"])[:, : len(names)]
+    features = inputs[:, : len(names)].numpy()
+    lows, highs = np.array(input_format["limits"], features.dtype)[:, : len(names)]
     is_far = (features < lows) | (features > highs)
     problems = {}
     for row in np.flatnonzero(is_far.any(1)).tolist():

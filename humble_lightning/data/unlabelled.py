@@ -14,7 +14,7 @@ from humble_lightning.data.csv_file import CSVFile
 from humble_lightning.data.images import as_floats
 from humble_lightning.data.photos import has_image_ending, image_files, read_photos
 from humble_lightning.data.splits import Batches, as_is
-from humble_lightning.data.tables import read_rows
+from humble_lightning.data.tables import far_cells, read_rows
 from humble_lightning.errors import HumbleError
 from humble_lightning.files import existing
 
@@ -43,6 +43,7 @@ def unlabelled(
     Returns:
         A loader of dictionaries. ``input`` has the shape ``(rows, channels, height, width)`` or ``(rows, inputs)``.
         Where the source has them, ``name`` names each row, and ``problem`` says why one cannot be answered.
+        ``far`` marks those of them that were read, and lie far outside the training rows.
     """
     path = existing(path, "input")
     if input_format is None:
@@ -128,7 +129,8 @@ class _ImageArray(_Inputs):
 class _TableRows(_Inputs):
     def __init__(self, path: Path, input_format: dict[str, Any], decimal: str | None, encoding: str) -> None:
         file = CSVFile(path, [*input_format["features"], *input_format["categories"]], encoding)
-        self.values, self.problems = read_rows(file, input_format, decimal)
+        self.values, self.unread = read_rows(file, input_format, decimal)
+        self.problems = far_cells(file, self.values, input_format) | self.unread
         self.names = None
         name_column = input_format["name"]
         if name_column and file.has_column(name_column):
@@ -138,6 +140,7 @@ class _TableRows(_Inputs):
     def read(self, rows: Tensor) -> dict[str, Any]:
         indices = rows.tolist()
         batch = {"input": self.values[rows], "problem": [self.problems.get(row, "") for row in indices]}
+        batch["far"] = torch.tensor([row in self.problems and row not in self.unread for row in indices])
         if self.names is not None:
             batch["name"] = [self.names[row] for row in indices]
         return batch

@@ -7,14 +7,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from humble_lightning.core.architecture import CALL_ERRORS
+from humble_lightning.core.draws import NetworkDraws
 from humble_lightning.core.network import sharing_copy
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.tensors import nearly_equal
@@ -40,17 +38,7 @@ class _Flat(nn.Module):
         return {name: value for name, value in fields.items() if value is not None and name not in LEFT_OUT}
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with _LinearAsProduct():
-            return tuple(self.answer(*tensors).values())
-
-
-class _LinearAsProduct(TorchFunctionMode):
-    """Under vmap, torch's ``linear`` fixes every size of an input that has more than two axes."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and len(args) == 3 and args[0].ndim > 2 and args[2] is not None:
-            return args[0] @ args[1].T + args[2]
-        return func(*args, **(kwargs or {}))
+        return tuple(self.answer(*tensors).values())
 
 
 @torch.no_grad()
@@ -66,7 +54,7 @@ def export_onnx(predictor: Predictor, path: str | Path, example: Inputs | None =
         The names of the model's outputs.
     """
     try:
-        import onnxruntime
+        import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise HumbleError(f"Export needs {error.name}. Install this package with its [onnx] extra.") from error
@@ -78,6 +66,19 @@ def export_onnx(predictor: Predictor, path: str | Path, example: Inputs | None =
         raise HumbleError("The draws' weights exceed ONNX's limit of 2 GB for one file. Use fewer samples.")
     predictor = sharing_copy(predictor).cpu()
     example = predictor.inputs.example(7) if example is None else to_device(example, "cpu")
+    vectorised = [part for part in predictor.modules() if isinstance(part, NetworkDraws) and part.plan["vectorise"]]
+    if vectorised:
+        with suppress(HumbleError):
+            return _write(predictor, path, example)
+    # Under vmap, many operations fix a size that should stay free. A loop over the draws makes a larger graph.
+    for part in vectorised:
+        part.plan = part.plan | {"vectorise": False}
+    return _write(predictor, path, example)
+
+
+def _write(predictor: Predictor, path: str | Path, example: Inputs) -> list[str]:
+    import onnxruntime
+
     flat = _Flat(predictor, example).eval()
     traced = named_tensors(take_rows(example, [0, -1, 0]))
     names = list(flat.answer(*traced.values()))

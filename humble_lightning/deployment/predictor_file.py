@@ -42,6 +42,7 @@ def load_predictor(
             )
         with _as_damage(path):
             module = build_module(content["blueprint"])
+    importlib.import_module("humble_lightning.core.union")
     for package in ("tasks", "methods", "scores"):
         import_parts(f"humble_lightning.{package}")
     decoder = Decoder(module, as_adapter(adapter))

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from humble_lightning import PGD, AdaptivePGD, HumbleError, TransferPGD
-from humble_lightning.core.draws import NetworkDraws, unite
+from humble_lightning.core.draws import NetworkDraws
 from humble_lightning.core.network import Network
+from humble_lightning.core.union import unite
 from humble_lightning.tasks.classification import Classification
 from tests.helpers import blobs, gated, trained
 

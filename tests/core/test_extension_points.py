@@ -29,7 +29,7 @@ from humble_lightning import (
     calibrate,
     load_predictor,
 )
-from humble_lightning.core.draws import Union
+from humble_lightning.core.union import Union
 from humble_lightning.methods.mc_dropout import dropout_draws
 from tests.helpers import Data, Project, blobs, gated, loader, mlp, monitor, trained, trainer
 

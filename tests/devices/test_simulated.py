@@ -8,8 +8,9 @@ from torch import nn
 
 import humble_lightning as H
 from humble_lightning.core import draws
-from humble_lightning.core.draws import NetworkDraws, unite
+from humble_lightning.core.draws import NetworkDraws
 from humble_lightning.core.network import Network
+from humble_lightning.core.union import unite
 from tests.devices.test_projects import CNNS, METHODS, regression_agrees_with_the_cpu, shipped_cnn_agrees_with_the_cpu
 from tests.helpers import Project, blobs, fit_and_test, gated, mlp, monitor, trained, trainer
 

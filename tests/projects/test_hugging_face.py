@@ -1,6 +1,8 @@
 """A Hugging Face sequence classifier that is given its labels, on batches that are padded to their longest row."""
 
 import lightning.pytorch as L
+import onnxruntime
+import pytest
 import torch
 from torch.utils.data import DataLoader
 from transformers import (
@@ -11,7 +13,7 @@ from transformers import (
     get_linear_schedule_with_warmup,
 )
 
-from humble_lightning import DeepEnsemble, MCDropout
+from humble_lightning import DeepEnsemble, Laplace, MCDropout, export_onnx
 from tests.helpers import fit_and_test
 from tests.projects import checks
 
@@ -90,3 +92,15 @@ def test_ensemble_with_dropout_is_gated_and_reloads():
     checks.assert_sampled_ensemble_works(monitor, logged, Transformer(), dict(batch), labels)
     unpadded = TOKENIZER(TOKENIZER.decode(batch["input_ids"][0], skip_special_tokens=True), return_tensors="pt")
     torch.testing.assert_close(monitor.predictor(**unpadded).probs, monitor.predictor(**batch).probs[:1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [MCDropout(3), Laplace(4, prior_precision=1.0)])
+def test_onnx_answers_alike_at_any_size_and_length(method):
+    monitor, _ = fit_and_test(method, module=Transformer(), data=Reviews(), max_epochs=1)
+    export_onnx(monitor.predictor, "model.onnx")
+    batch = COLLATE(reviews(5, 7))
+    del batch["labels"]
+    fed = {name: values.numpy() for name, values in batch.items()}
+    (probs,) = onnxruntime.InferenceSession("model.onnx").run(["probs"], fed)
+    torch.testing.assert_close(torch.from_numpy(probs), monitor.predictor(**batch).probs)
