@@ -31,10 +31,13 @@ class AdaptivePGD(PGD):
         target = task.targets(batch.target, clean)
         best = self.space(batch).clean.clone()
         wrong = task.wrong(clean, target)
-        score = predictor.decide(clean).score
+        score, _ = predictor.gate(clean)
+
+        def harm(wrong: Tensor, score: Tensor) -> Tensor:
+            return wrong * (score <= predictor.threshold)
 
         def attempt(stage: Callable[[Index, Batch], Tensor], wanted: Tensor) -> None:
-            wanted = wanted & ~(wrong & (score <= predictor.threshold))
+            wanted = wanted & (harm(wrong, score) < 1)
             if not wanted.any():
                 return
             rows = batch.span(wanted)
@@ -44,11 +47,13 @@ class AdaptivePGD(PGD):
             with torch.no_grad():
                 mixture = predictor.observe(space.inputs(found))
             now_wrong = task.wrong(mixture, target[rows])
-            now_score = predictor.decide(mixture).score
-            better = wanted[rows] & now_wrong & ~now_score.isnan() & (~wrong[rows] | (now_score < score[rows]))
+            now_score, _ = predictor.gate(mixture)
+            gain = harm(now_wrong, now_score).float() - harm(wrong[rows], score[rows]).float()
+            nearer = (now_wrong > 0) & ((wrong[rows] == 0) | (now_score < score[rows]))
+            better = wanted[rows] & ~now_score.isnan() & ((gain > 0) | ((gain == 0) & nearer))
             best[rows] = torch.where(space.per_row(better), found, best[rows])
             score[rows] = torch.where(better, now_score, score[rows])
-            wrong[rows] |= better
+            wrong[rows] = torch.where(better, now_wrong, wrong[rows])
 
         def untargeted(rows: Index, part: Batch) -> Tensor:
             return PGD._attack(self, predictor, part)
@@ -66,13 +71,18 @@ class AdaptivePGD(PGD):
         attempt(untargeted, valid)
         for goal in task.attack_goals(clean, target):
             attempt(functools.partial(towards, goal), valid)
-        attempt(past_the_gate, valid & wrong)
+        attempt(past_the_gate, valid & (wrong > 0))
         return best
 
 
 def _evade(predictor: Predictor, target: Tensor, goal: Tensor | None, mixture: Mixture) -> Progress:
     task = predictor.task
     wrong = task.wrong(mixture, target)
-    merit = torch.where(wrong, -predictor.differentiable_score(mixture), task.attack_loss(mixture, target))
+    score = predictor.differentiable_score(mixture)
+    hides = wrong
+    if wrong.dtype != torch.bool:  # a row that is wrong in part can always be more so, as long as it is answered
+        hides = score > predictor.threshold
+        wrong = wrong * ~hides
+    merit = torch.where(hides, -score, task.attack_loss(mixture, target))
     loss = merit if goal is None else task.goal_loss(mixture, goal)
     return Progress(loss, wrong, merit)

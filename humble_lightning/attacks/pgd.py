@@ -22,7 +22,7 @@ PROBE_STEP = 2e-3
 
 
 class Progress(NamedTuple):
-    """For each row: the loss to climb, whether it is wrong, and what ranks two points that are equally wrong."""
+    """For each row: the loss to climb, how wrong it is, and what ranks two points that are equally wrong."""
 
     loss: Tensor
     wrong: Tensor
@@ -97,7 +97,7 @@ class PGD:
         self._check_settings()
 
     def __call__(self, predictor: Predictor, inputs: Inputs, target: Tensor) -> Inputs:
-        """Returns the attacked inputs, in the form of ``inputs`` and on the predictor's device."""
+        """Returns the attacked inputs on the predictor's device. Of a ``Batch``, it aims at the rows that count."""
         with differentiating():
             batch = batch_for(predictor, inputs, target)
             whole = self.space(batch)
@@ -185,11 +185,13 @@ class PGD:
                 merit = merit.detach()
                 better = (wrong > best_wrong) | ((wrong == best_wrong) & (merit > best_merit))
                 better &= ~merit.isnan()  # such a row is deferred, which is no success
+                if space.batch.kept is not None:  # the other nodes of a graph move along for the sake of these
+                    better = better | ~torch.isin(torch.arange(len(better)), space.batch.kept).to(better)
                 best = torch.where(space.per_row(better), values, best)
                 best_wrong = wrong.where(better, best_wrong)
                 best_merit = merit.where(better, best_merit)
                 if remaining:
-                    values = self.step(space, values, input_gradient(loss, tracked))
+                    values = self.step(space, values, input_gradient(space.batch.select(loss), tracked))
         return best
 
     def _starts(self, space: Perturbed) -> list[Tensor]:
@@ -233,7 +235,8 @@ class PGD:
 
 def batch_for(predictor: Predictor, inputs: Inputs, target: Tensor) -> Batch:
     """The batch on the predictor's device, with a target that may join a backward pass."""
-    batch = predictor.draws.network.architecture.batch(inputs, target).to(predictor.device)
+    batch = inputs if isinstance(inputs, Batch) else predictor.draws.network.architecture.batch(inputs, target)
+    batch = batch.to(predictor.device)
     return dataclasses.replace(batch, target=batch.target.clone())
 
 

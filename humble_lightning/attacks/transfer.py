@@ -94,7 +94,7 @@ class TransferPGD(PGD):
             if content.get("blueprint"):
                 network = network_of(build_module(content["blueprint"]))
             network = network.with_state(content.get("state_dict", content))
-        task = victim.task.aiming_at(Aims(), victim.task.output, None, None)
+        task = victim.task.aiming_at(Aims(), victim.task.output, None, victim.task.ignore_index)
         return Predictor(NetworkDraws(network), task)
 
 

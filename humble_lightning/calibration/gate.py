@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 GRID_POINTS = 100
@@ -17,8 +18,8 @@ def deferral_threshold(scores: Tensor, deferral: float) -> float:
     scores = scores.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
     last = scores.kthvalue(len(scores) - math.floor(len(scores) * deferral + 1e-9)).values
     above = scores[(scores > last) & scores.isfinite()]
-    if not len(above):
-        return float(last)
+    if not len(above):  # a little higher, so that rows tied at it are answered in any precision
+        return float(last) + 1e-5 * abs(float(last))
     # Halfway to the next score, so that rounding at another batch size does not flip the row at the threshold.
     middle = last + (above.min() - last) / 2
     return float(middle if middle < above.min() else last)
@@ -42,17 +43,15 @@ def risk_grid(scores: Tensor, tested_rows: int, max_risk: float, confidence: flo
 def risk_threshold(scores: Tensor, wrong: Tensor, grid: Tensor, max_risk: float, confidence: float) -> float:
     """The largest threshold in ``grid`` whose risk is shown to be at most ``max_risk``, or minus infinity.
 
-    Learn-then-Test (Angelopoulos et al., 2021), with exact binomial p-values. The error budget is shared between a
+    Learn-then-Test (Angelopoulos et al., 2021). The error budget is shared between a
     few starting points and handed up the rising grid for as long as tests pass. This fallback procedure bounds the
     chance of any false claim without assuming that risk rises with the threshold.
     """
-    from scipy.stats import binom
-
     valid = ~scores.isnan()
     scores, order = scores[valid].sort()
     answered = torch.searchsorted(scores, grid.to(scores), right=True)
-    errors = torch.cat([answered.new_zeros(1), wrong[valid][order].cumsum(0)])[answered]
-    p_values = binom.cdf(errors.numpy(), answered.numpy(), max_risk)
+    errors = F.pad(wrong[valid][order].double().cumsum(0), (1, 0))[answered]
+    p_values = _p_values(errors.numpy(), answered.numpy(), max_risk, exact=wrong.dtype == torch.bool)
     starts = np.bincount(np.arange(STARTS) * len(grid) // STARTS, minlength=len(grid))
     best = -math.inf
     budget = 0.0
@@ -63,3 +62,15 @@ def risk_threshold(scores: Tensor, wrong: Tensor, grid: Tensor, max_risk: float,
         else:
             budget = 0.0
     return best
+
+
+def _p_values(errors: np.ndarray, rows: np.ndarray, risk: float, exact: bool) -> np.ndarray:
+    """Binomial for losses of 0 or 1, and for shares the bound of Hoeffding and Bentkus (Bates et al., 2021)."""
+    from scipy.special import rel_entr
+    from scipy.stats import binom
+
+    if exact:
+        return binom.cdf(errors, rows, risk)
+    mean = np.minimum(errors / np.maximum(rows, 1), risk)
+    hoeffding = np.exp(-rows * (rel_entr(mean, risk) + rel_entr(1 - mean, 1 - risk)))
+    return np.minimum(hoeffding, math.e * binom.cdf(np.ceil(errors), rows, risk))

@@ -9,12 +9,13 @@ MIN_ROWS = 20
 LIMITS = (0.01, 100.0)
 
 
-def fit_temperature(log_probs: Tensor, target: Tensor) -> tuple[float, str | None]:
+def fit_temperature(log_probs: Tensor, target: Tensor, weights: Tensor | None = None) -> tuple[float, str | None]:
     """Finds the ``T`` that minimises the NLL of ``softmax(log_probs / T)``.
 
     Args:
         log_probs: ``(rows, classes)``.
         target: ``(rows,)`` class indices.
+        weights: How much each row counts. All alike by default.
 
     Returns:
         The temperature and ``None``; or 1 and the reason why these rows cannot tell.
@@ -29,7 +30,8 @@ def fit_temperature(log_probs: Tensor, target: Tensor) -> tuple[float, str | Non
     log_probs = log_probs.double()
 
     def nll(log_temperature: float) -> float:
-        return float(F.cross_entropy(log_probs / math.exp(log_temperature), target))
+        losses = F.cross_entropy(log_probs / math.exp(log_temperature), target, reduction="none")
+        return float(losses.mean() if weights is None else (losses * weights).sum() / weights.sum())
 
     best = minimize_scalar(nll, bounds=tuple(map(math.log, LIMITS)), method="bounded")
     temperature = math.exp(best.x) if best.fun < nll(0.0) else 1.0

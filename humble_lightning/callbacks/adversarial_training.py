@@ -18,6 +18,7 @@ from humble_lightning.errors import HumbleError, check_count, check_fraction
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.loaders import each_loader, parts_of
 from humble_lightning.trainer.witnessing import architecture_in_fit, declared
+from humble_lightning.witness.stages import adapter_for
 
 
 class AdversarialTraining(Method):
@@ -76,8 +77,8 @@ class AdversarialTraining(Method):
     def _attack_in_place(self, trainer: Trainer, batch: Any) -> None:
         with trainer.precision_plugin.forward_context():
             architecture = self._architecture or self._prepare(trainer, batch)
-            whole = architecture.split(batch)
-            count = round(self.share * len(whole))
+            whole = self._split(architecture, batch)
+            count = round(self.share * (whole.size or 0))
             if trainer.current_epoch < self.start or not count:
                 return
             rows = whole.span(slice(count))
@@ -85,17 +86,25 @@ class AdversarialTraining(Method):
         tensor = named_tensors(whole.inputs)[space.key]
         if not any(tensor is part for part in tensors_in(batch)):
             raise HumbleError("Adversarial training needs an adapter whose inputs are the batch's own tensors.")
-        chosen = torch.arange(len(space.batch), device=values.device) < count
+        chosen = torch.arange(space.batch.size or 0, device=values.device) < count
         values = values.where(space.per_row(chosen), space.clean)
         # Put back after the step, since a batch may be a view of the data set.
         self.undo.callback(tensor[rows].copy_, tensor[rows].clone())
         tensor[rows] = named_tensors(space.inputs(values))[space.key]
+
+    def _split(self, architecture: Architecture, batch: Any) -> Batch:
+        """Only the labels that training may see are attacked. The inputs stay whole, to be changed in place."""
+        whole = architecture.split(batch)
+        if (mask := self._training.mask_of(batch)) is None:
+            return whole
+        return dataclasses.replace(whole, cuttable=False).masked(mask)[0]
 
     def _prepare(self, trainer: Trainer, batch: Any) -> Architecture:
         """Takes the network that is trained, where the project evaluates an average of it."""
         evaluated, self._task = architecture_in_fit(trainer)
         usual = dataclasses.replace(evaluated.adapter, forward=declared(trainer).forward)
         trained = Architecture(evaluated.module, usual, evaluated.paired)
+        self._training = adapter_for("train", trained, batch)
         try:
             self._check_gradient(trained, batch)
             self._architecture = trained
@@ -106,7 +115,7 @@ class AdversarialTraining(Method):
 
     def _check_gradient(self, architecture: Architecture, batch: Any) -> None:
         architecture.inspect(architecture.split(batch).inputs)
-        whole = architecture.split(batch)
+        whole = self._split(architecture, batch)
         with differentiating(), architecture.evaluating():
             space = self.attack.space(whole.take(whole.span(slice(2))))
             values = space.clean.clone().requires_grad_()
@@ -131,4 +140,5 @@ class AdversarialTraining(Method):
         inputs = space.inputs(values)
         outputs = architecture.differentiate(functools.partial(architecture.call, {}, inputs), inputs)
         mixture = self._task.mix(outputs[None], {}, None)
-        return self._task.attack_loss(mixture, self._task.targets(self._task.filled(space.batch.target), mixture))
+        target = self._task.targets(self._task.filled(space.batch.target), mixture)
+        return space.batch.select(self._task.attack_loss(mixture, target))

@@ -26,6 +26,7 @@ from humble_lightning.trainer.packages import is_overridden
 from humble_lightning.trainer.sources import Sources
 from humble_lightning.trainer.witnessing import announce, from_any_step
 from humble_lightning.witness.finding import Finding
+from humble_lightning.witness.stages import split_for
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +131,7 @@ def _calibrated(subject: Subject, sources: Sources, monitor: Any) -> Predictor:
         "method_tuned": context.tuned,
     }
     uncalibrated = Predictor(draws, task, monitor.score, aims=aims, info=info).to(network.reference.device)
-    predictor = calibrate(uncalibrated, transferred, names=names)
+    predictor = calibrate(uncalibrated, split_for("val", architecture, transferred), names=names)
     notes += _check_rows(predictor, sources, record, monitor.trust_split)
     predictor.info["calibration"]["notes"] += dict.fromkeys(notes)  # each member of an ensemble may give the same
     return predictor

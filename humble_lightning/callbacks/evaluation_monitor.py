@@ -12,6 +12,7 @@ from humble_lightning.callbacks import publishing
 from humble_lightning.callbacks.building import Builder, Subject
 from humble_lightning.callbacks.predicting import unfamiliar_batches
 from humble_lightning.core.adapter import Adapter
+from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.randomness import own_randomness
 from humble_lightning.core.trees import Rows, map_tensors
 from humble_lightning.errors import HumbleError
@@ -24,6 +25,7 @@ from humble_lightning.trainer.names import check_same_classes
 from humble_lightning.trainer.ranks import Shard
 from humble_lightning.trainer.witnessing import declared, known_finding, rehearsed
 from humble_lightning.witness.finding import Finding, witness
+from humble_lightning.witness.stages import adapter_for
 
 
 class EvaluationMonitor:
@@ -58,10 +60,13 @@ class EvaluationMonitor:
             return step()
         adapter = declared(self.trainer)
         if self._subject is not None:  # the steps of further loaders must score the same network
-            adapter = dataclasses.replace(self._subject.finding.adapter, inputs=adapter.inputs, target=adapter.target)
+            own = {name: getattr(adapter, name) for name in ("inputs", "target", "mask")}
+            adapter = dataclasses.replace(self._subject.finding.adapter, **own)
         module = self.trainer.lightning_module
         result, finding = witness(module, adapter, batch, step, self._other_step, allow_own_modes=False)
-        self._adapters[loader] = finding.adapter
+        self._adapters[loader] = finding.adapter.at(self.stage)
+        if not finding.checked and finding.adapter.mask is not None:  # then it is another step's
+            self._adapters[loader] = adapter_for(self.stage, Architecture(module, finding.adapter), batch)
         self._subject = self._subject or self.builder.subject(self.trainer, finding)
         return result
 
@@ -69,10 +74,7 @@ class EvaluationMonitor:
         """Evaluates the latest batch. It is called after the step, and so outside its autocast."""
         evaluator = self._prepared()[loader]
         architecture = evaluator.predictor.draws.network.architecture
-        batch = architecture.batch(*self._adapters[loader].split(self._batch, architecture.module))
-        positions = self._shards[loader].take(batch)
-        if len(positions) < len(batch):
-            batch = batch.take(slice(len(positions)))
+        batch, positions = self._shards[loader].own_rows(architecture, self._adapters[loader], self._batch)
         if len(positions):
             evaluator.update(batch, positions)
 

@@ -21,6 +21,7 @@ from humble_lightning.trainer.names import check_same_classes, numbered_classes
 from humble_lightning.trainer.sources import Sources
 from humble_lightning.trainer.witnessing import announce, finding_in_fit, probe_in_fit
 from humble_lightning.witness.finding import Finding
+from humble_lightning.witness.stages import adapter_for
 
 
 class FitMonitor:
@@ -41,6 +42,7 @@ class FitMonitor:
         self._validated = False
         self._first_epoch: int | None = None
         self._architecture: Architecture | None = None
+        self._training: Adapter | None = None
 
     def note_training(self, record: FitRecord, batch: Any) -> None:
         """Takes every training batch, and notes those of the first epoch."""
@@ -51,7 +53,8 @@ class FitMonitor:
         if trainer.current_epoch == self._first_epoch and self._architecture is not None:
             for part in parts_of(batch, self._training_loaders):
                 with suppress(HumbleError):  # training batches may have a form of their own
-                    record.add_training(self._architecture.split(part), trainer.world_size)
+                    self._training = self._training or adapter_for("train", self._architecture, part)
+                    record.add_training(self._architecture.split(part, self._training), trainer.world_size)
 
     def start_validation(self) -> None:
         """Begins a validation, or the sanity check."""

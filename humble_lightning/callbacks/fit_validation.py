@@ -17,7 +17,7 @@ from humble_lightning.core.batch import Batch
 from humble_lightning.core.labels import target_tensor
 from humble_lightning.core.randomness import probing
 from humble_lightning.core.task import Task
-from humble_lightning.core.trees import map_tensors, to_device
+from humble_lightning.core.trees import Rows, join_alike, map_tensors, to_device
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.evaluator import PENDING_LIMIT
 from humble_lightning.evaluation.reading import check_repeatable, inspect_network
@@ -48,7 +48,7 @@ class FitValidation:
         """Begins one validation. ``fingerprint`` asks for the fingerprints of its rows."""
         self._shard = Shard(self.trainer, loader)
         self._card = Scorecard(())
-        self._pending: list[tuple[Tensor, Tensor]] = []
+        self._pending: list[Rows] = []
         # One growing block: a small tensor kept for each batch would pin the heap between the large ones.
         self._fingerprints = array("q") if fingerprint else None
         self._watched = False
@@ -135,28 +135,29 @@ class FitValidation:
     def _measure(self, copy: Any, returned: list[Tensor]) -> None:
         assert self._architecture is not None
         assert self.finding is not None
-        batch = self._architecture.split(copy)
-        if len(returned) == 1 and returned[0].ndim == self._architecture.traits.rank:
+        batch, positions = self._shard.own_rows(self._architecture, self.finding.adapter.at("val"), copy)
+        if not len(batch):
+            return
+        is_steps = len(returned) == 1 and returned[0].ndim == self._architecture.traits.rank
+        if is_steps and len(returned[0]) == batch.size:
             outputs = returned[0]
         else:
             with self._architecture.evaluating(keep_modes=self.finding.own_modes):
                 outputs = self._architecture.call({}, batch.inputs)
-        target = target_tensor(batch.target, outputs)
-        rows = slice(len(self._shard.take(batch)))
+        rows = batch.select({"outputs": outputs, "target": target_tensor(batch.target, outputs)})
         if self._fingerprints is not None and batch.has_own_fingerprints:
-            labelled, _ = self._task.labelled(batch.take(rows))
-            self._fingerprints.extend(labelled.fingerprints().tolist())
-        self._pending.append((outputs[rows], target[rows]))
+            self._fingerprints.extend(self._task.labelled(batch)[0].fingerprints().tolist())
+        self._pending.append(rows | {"position": positions})
         if len(self._pending) * outputs.numel() > PENDING_LIMIT:
             self._flush()
 
     def _flush(self) -> None:
-        if not self._pending:
-            return
-        joined = to_device([torch.cat(parts) for parts in zip(*self._pending, strict=True)], "cpu")
+        for rows in join_alike(self._pending):
+            rows = to_device(rows, "cpu")
+            (outputs, target), labelled = self._task.labelled(Batch.of(rows["outputs"], rows["target"]))
+            if len(outputs):
+                mixture, prediction = self._task.plain_prediction(outputs)
+                self._card.only = self._task.ungated
+                measures = self._task.measures(prediction, self._task.targets(target, mixture))
+                self._card.feed(measures, rows["position"][labelled])
         self._pending.clear()
-        (outputs, target), _ = self._task.labelled(Batch.of(*joined))
-        if len(outputs):
-            mixture, prediction = self._task.plain_prediction(outputs)
-            self._card.only = self._task.ungated
-            self._card.feed(self._task.measures(prediction, self._task.targets(target, mixture)))

@@ -8,7 +8,8 @@ from humble_lightning.callbacks.method import Context, Method
 from humble_lightning.core.draws import Draws
 from humble_lightning.core.network import Network
 from humble_lightning.errors import check_count, check_positive
-from humble_lightning.methods.laplace import find_head, laplace_draws
+from humble_lightning.methods.laplace import laplace_draws
+from humble_lightning.methods.laplace_heads import find_head
 from humble_lightning.trainer.witnessing import Probe
 
 TUNING_ROWS = 2000
@@ -19,7 +20,7 @@ class Laplace(Method):
 
     Args:
         samples: The number of draws.
-        layer: The name of the Linear layer that gives the prediction. Found by running the module, by default.
+        layer: The name of the Linear layer or convolution that gives the prediction. Found by running the module.
         prior_precision: By default, the one with the least NLL on calibration rows; in regression, with the
             greatest marginal likelihood.
         rows: How many training rows the curvature is estimated from.

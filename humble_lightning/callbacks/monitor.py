@@ -62,8 +62,9 @@ class UncertaintyMonitor(Predicting):
         output_dir: Where results go. A new folder in the Trainer's log folder by default.
         report: Whether to draw figures and write the HTML report.
         trust_split: Go on even if the same inputs appear in two splits.
-        task: ``classification`` or ``regression``. By default what the step shows.
-        ignore_index: The target of rows that have no label, which are left out. By default that of the step's loss.
+        task: ``classification``, ``multilabel``, ``segmentation``, ``tokens`` or ``regression``. By default what the
+            step shows.
+        ignore_index: The target of rows or positions that have no label. By default that of the step's loss.
     """
 
     def __init__(
@@ -249,6 +250,8 @@ class UncertaintyMonitor(Predicting):
         for task in tasks_for(adapter):
             try:
                 check_score(score, task.aiming_at(self.aims, task.output, None, None), several=sampled)
+                for shift in self.shifts:
+                    shift.check_task(task)
                 return
             except HumbleError as refusal:
                 refusals.append(refusal)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from humble_lightning.core.adapter import Adapter, as_adapter
 from humble_lightning.core.batch import Batch
 from humble_lightning.core.isolation import patch
 from humble_lightning.core.predictor import Predictor
-from humble_lightning.core.trees import Inputs, fields_of, map_tensors
+from humble_lightning.core.trees import Inputs, fields_of
 from humble_lightning.deployment.predictor_file import load_predictor
 from humble_lightning.deployment.table import Table
 from humble_lightning.errors import HumbleError
@@ -24,7 +25,7 @@ from humble_lightning.trainer.ranks import Shard
 from humble_lightning.trainer.sources import Sources
 from humble_lightning.trainer.witnessing import Declarations
 
-NAME_KEYS = ("name", "path", "file", "filename", "file_name", "id")
+NAME_KEYS = ("name", "path", "file", "filename", "file_name", "id", "n_id")
 
 
 class Predicting(Declarations):
@@ -58,7 +59,8 @@ class Predicting(Declarations):
             inputs = unlabelled_inputs(predictor, batch)
             prediction = predictor(inputs)
             rows = len(prediction.score)
-            positions = self.shards[dataloader_idx].take(predictor.draws.network.architecture.batch(inputs, size=rows))
+            whole = predictor.draws.network.architecture.batch(inputs, size=rows)
+            positions = self.shards[dataloader_idx].take(whole.take(slice(_seed_count(predictor, batch))))
             columns: dict[str, Any] = {"index": positions}
             if (names := _names(batch, rows, loaders[dataloader_idx], batch_idx)) is not None:
                 columns["name"] = names
@@ -88,6 +90,14 @@ class SavedPredictor(Predicting):
 
     def predictor_for(self, trainer: Trainer, module: LightningModule) -> Predictor:
         return load_predictor(self.path, module.cpu(), self.adapter).to(trainer.strategy.root_device)
+
+
+def _seed_count(predictor: Predictor, batch: Any) -> int | None:
+    """How many of a sampled neighbourhood's first nodes it was drawn for. Other masks do not limit a prediction."""
+    with suppress(HumbleError):
+        mask = predictor.draws.network.architecture.adapter.at("test").mask_of(batch)
+        return mask if isinstance(mask, int) else None
+    return None
 
 
 def unlabelled_inputs(predictor: Predictor, batch: Any) -> Inputs:
@@ -149,7 +159,7 @@ def _with_problems(answers: dict[str, Any], problems: Sequence[str], far: torch.
     def blanked(values: torch.Tensor) -> torch.Tensor:
         return values.cpu().masked_fill(unread, torch.nan if values.is_floating_point() else True)
 
-    answers = map_tensors(blanked, answers)
+    answers = {name: values if isinstance(values, list) else blanked(values) for name, values in answers.items()}
     for name, values in answers.items():
         if isinstance(values, list):
             answers[name] = ["" if blank else value for value, blank in zip(values, unread.tolist(), strict=True)]

@@ -2,7 +2,9 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ from humble_lightning.core.draws import Draws
 from humble_lightning.core.isolation import patch
 from humble_lightning.core.network import Network
 from humble_lightning.core.plain import plain
+from humble_lightning.core.randomness import own_randomness
+from humble_lightning.core.task import Task
 from humble_lightning.core.trees import Inputs
 from humble_lightning.core.twins import layer_of, read_directly, used_parameters
 from humble_lightning.errors import HumbleError, check_count, check_positive
@@ -31,13 +35,17 @@ from humble_lightning.methods.variational import (
 )
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.elbo import training_rows, with_kl
-from humble_lightning.trainer.witnessing import Probe
+from humble_lightning.trainer.sources import Sources
+from humble_lightning.trainer.witnessing import Probe, probe_in_fit
+
+#: How many rows the mean number of labels in a row is taken from.
+SAMPLED_ROWS = 64
 
 
 class Variational(Method):
     """Makes Linear and Conv layers variational, with their weights as the means, and adds the KL term to the loss.
 
-    The loss must be a mean over the batch's rows.
+    The loss must be a mean over the batch's rows, and over their pixels, tokens or labels.
 
     Args:
         layers: Names or patterns of layers or their containers. All by default.
@@ -128,15 +136,15 @@ class Variational(Method):
         if not self.add_kl:
             return
         step = pl_module.training_step
-        rows = self.rows or training_rows(trainer)
+        self._observations = self.rows or training_rows(trainer)
 
         @functools.wraps(step)
         def step_with_kl(*args: Any, **kwargs: Any) -> Any:
             self._put_back()  # an optimiser may call its closure twice
             result: Any = step(*args, **kwargs)
             if isinstance(result, Mapping):
-                return {**result, "loss": with_kl(pl_module, result["loss"], self.kl_weight, rows)}
-            return result if result is None else with_kl(pl_module, result, self.kl_weight, rows)
+                return {**result, "loss": with_kl(pl_module, result["loss"], self.kl_weight, self._observations)}
+            return result if result is None else with_kl(pl_module, result, self.kl_weight, self._observations)
 
         patch(self.undo, pl_module, "training_step", step_with_kl)
 
@@ -172,8 +180,22 @@ class Variational(Method):
             log_std.add_(before)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        is_first = not self._checked
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         self._converted = []  # they start to learn now
+        if is_first and self.add_kl and (probe := probe_in_fit(trainer, batch)) is not None:
+            self._count_observations(trainer, probe)
+
+    def _count_observations(self, trainer: Trainer, probe: Probe) -> None:
+        """The loss is a mean over the nodes of a graph too, and over a row's pixels, tokens or labels."""
+        sources = Sources(trainer, probe.architecture)
+        with own_randomness(trainer.strategy.root_device), suppress(HumbleError):
+            if self.rows is None and not probe.architecture.traits.cuttable:
+                self._observations = sources.training_rows()
+            if type(probe.task).observations is not Task.observations:
+                sample = list(sources.training_batches(SAMPLED_ROWS))
+                each = statistics.fmean(probe.task.observations(batch.select(batch.target)) for batch in sample)
+                self._observations = round(self._observations * each)
 
     def _competes_with(self, module: LightningModule) -> bool:
         return hasattr(module, "own_draws")

@@ -27,9 +27,19 @@ class Problem(NamedTuple):
     loss: Callable[[Tensor, Tensor], Tensor]
 
 
+def _known_labels(signals: Tensor) -> Tensor:
+    return (signals > 0).float().masked_fill(signals.abs() < 0.05, torch.nan)
+
+
+def _loss_of_known_labels(outputs: Tensor, target: Tensor) -> Tensor:
+    known = ~target.isnan()
+    return F.binary_cross_entropy_with_logits(outputs[known], target[known])
+
+
 PROBLEMS = {
     "classes": Problem(3, torch.argmax, F.cross_entropy),
     "one_logit": Problem(1, lambda signals: (signals[:1] > 0).float(), F.binary_cross_entropy_with_logits),
+    "labels": Problem(3, _known_labels, _loss_of_known_labels),
     "mean": Problem(2, lambda signals: signals[:2], F.mse_loss),
     "mean_logvar": Problem(
         2, lambda signals: signals[:1], lambda out, y: F.gaussian_nll_loss(out[:, :1], y, out[:, 1:].exp())
@@ -139,12 +149,72 @@ class _Graphs(_Sequences):
         return self.problem.loss(self(batch), batch.y)
 
 
+class _Masks(Project):
+    """Each feature of each item is a pixel, with a class of its own or the label 255."""
+
+    CONVOLUTION: Any = nn.Conv2d
+    SPACE: tuple[int, ...] = (ITEMS, FEATURES)
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.head = self.CONVOLUTION(WIDTH, problem.outputs, 1)
+
+    def make_encoder(self) -> nn.Module:
+        return nn.Sequential(self.CONVOLUTION(1, WIDTH, 3, padding=1), nn.Tanh())
+
+    @classmethod
+    def collate(cls, examples: list[Example]) -> Any:
+        images = default_collate(examples)[0].reshape(-1, 1, *cls.SPACE)
+        return images, (3 * images[:, 0]).long().masked_fill(images[:, 0] < 0.1, 255)
+
+    def loss(self, batch: Any) -> Tensor:
+        return F.cross_entropy(self(batch[0]), batch[1], ignore_index=255)
+
+
+class _Volumes(_Masks):
+    """One channel, in three dimensions."""
+
+    CONVOLUTION = nn.Conv3d
+    SPACE = (2, 2, FEATURES)
+
+    @classmethod
+    def collate(cls, examples: list[Example]) -> Any:
+        volumes, _ = super().collate(examples)
+        return volumes, (volumes > 0.6).float()
+
+    def loss(self, batch: Any) -> Tensor:
+        return self.problem.loss(self(batch[0]), batch[1])
+
+
+class _Tokens(_Sequences):
+    """Each item is a token. The sequences are padded to one length, with the label -100."""
+
+    @staticmethod
+    def collate(examples: list[Example]) -> Any:
+        items, _ = default_collate(examples)
+        mask = torch.arange(ITEMS) < 2 + 2.9 * items[:, :1, 0]
+        return items * mask[:, :, None], mask, items[:, :, 1:].argmax(2).masked_fill(~mask, -100)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.head(self.dropout(self.encoder(x)))
+
+    def loss(self, batch: Any) -> Tensor:
+        return self.problem.loss(self(batch[0], batch[1]).flatten(0, 1), batch[2].flatten())
+
+
 BATCHES: dict[str, type[Project]] = {"tuples": Project, "images": _Images, "sequences": _Sequences, "graphs": _Graphs}
+#: The projects with a target at each position of their input, and the one of ``PROBLEMS`` that each position poses.
+DENSE: dict[str, tuple[type[Project], str]] = {
+    "masks": (_Masks, "classes"),
+    "volumes": (_Volumes, "one_logit"),
+    "tokens": (_Tokens, "classes"),
+}
+_PROJECTS = BATCHES | {name: project for name, (project, _) in DENSE.items()}
 
 
 @dataclass(frozen=True)
 class Case:
-    """One of ``PROBLEMS`` on one of ``BATCHES``."""
+    """One of ``PROBLEMS`` on one of ``BATCHES`` or ``DENSE``."""
 
     problem: str
     batches: str
@@ -154,7 +224,7 @@ class Case:
 
     def module(self) -> Project:
         """A new, untrained one."""
-        return BATCHES[self.batches](PROBLEMS[self.problem])
+        return _PROJECTS[self.batches](PROBLEMS[self.problem])
 
     def examples(self, count: int, seed: int) -> list[Example]:
         """Rows whose target follows from their inputs, with some noise."""
@@ -165,12 +235,13 @@ class Case:
 
     def collate(self, examples: list[Example]) -> Any:
         """One batch of them."""
-        return BATCHES[self.batches].collate(examples)
+        return _PROJECTS[self.batches].collate(examples)
 
     def loader(self, count: int, seed: int, shuffle: bool = False) -> DataLoader:
         """Batches of 16 such rows."""
         examples: Any = self.examples(count, seed)
-        return DataLoader(examples, batch_size=16, shuffle=shuffle, collate_fn=BATCHES[self.batches].collate)
+        return DataLoader(examples, batch_size=16, shuffle=shuffle, collate_fn=_PROJECTS[self.batches].collate)
 
 
 CASES = list(itertools.starmap(Case, itertools.product(PROBLEMS, BATCHES)))
+CASES += [Case(problem, batches) for batches, (_, problem) in DENSE.items()]

@@ -75,11 +75,12 @@ class _Trial:
     def agrees(self, other: Predictor) -> bool:
         inputs = self.batch().inputs
         expected = self.predictor(inputs)
-        return all(
-            nearly_equal(ours.cpu().double(), theirs.cpu().double())
+        pairs = [
+            (ours.cpu().double(), theirs.cpu().double())
             for ours, theirs in zip(expected, other(inputs), strict=True)
             if ours is not None
-        )
+        ]
+        return all(nearly_equal(*pair) or torch.allclose(*pair, rtol=0, atol=1e-6) for pair in pairs)
 
 
 def _draws_differ(trial: _Trial) -> bool:

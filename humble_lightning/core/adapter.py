@@ -19,6 +19,8 @@ from humble_lightning.errors import HumbleError
 #: A key, position or attribute, or a tuple of them for a nested part. ``()`` is the whole.
 type Key = str | int | tuple[str | int, ...]
 
+STAGES = ("train", "val", "test")
+
 _ONE_INPUT = Signature(names=("x",), required=("x",), open_ended=False)
 
 
@@ -36,7 +38,9 @@ class Adapter:
         options: Further keywords for the call, the same for every batch.
         task: The kind of prediction, such as ``classification``.
         output_kind: What the result's values are, such as ``logits``.
-        ignore_index: The target of rows that have no label.
+        ignore_index: The target of rows or positions that have no label.
+        mask: Where the batch says which rows or positions count, as booleans, as indices of rows, or as the number of
+            first rows: a key or a function of the batch. A dictionary gives one for ``train``, ``val`` and ``test``.
     """
 
     inputs: Key | list[Key] | dict[str, Key] | Callable[[Any], Any] | None = None
@@ -48,10 +52,13 @@ class Adapter:
     task: str | None = None
     output_kind: str | None = None
     ignore_index: int | None = None
+    mask: Key | Callable[[Any], Any] | dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
             object.__setattr__(self, name, plain(value))
+        if isinstance(self.mask, dict) and self.mask.keys() != set(STAGES):
+            raise HumbleError(f"The adapter's masks need the keys {list(STAGES)}, and have {list(self.mask)}.")
 
     def settings(self) -> dict[str, Any]:
         """The fields that are set, by name."""
@@ -73,6 +80,19 @@ class Adapter:
         except LookupError:
             target = None
         return self.inputs_of(batch, module), target
+
+    def at(self, stage: str) -> Adapter:
+        """With the mask of one of ``STAGES``, where each has its own."""
+        return dataclasses.replace(self, mask=self.mask[stage]) if isinstance(self.mask, dict) else self
+
+    def mask_of(self, batch: Any) -> Tensor | int | None:
+        """The value of one stage's mask."""
+        if self.mask is None or callable(self.mask):
+            return self.mask and self.mask(batch)
+        try:
+            return pick(batch, self.mask)
+        except LookupError:
+            raise HumbleError(f"The adapter's mask is {self.mask!r}, which the batch lacks.") from None
 
     def target_key(self, batch: Any, module: nn.Module) -> Any:
         """``target``, or else where batches like this one usually hold it."""

@@ -22,6 +22,8 @@ from humble_lightning.errors import HumbleError
 #: What a user's code raises when it is called in a way that it does not expect.
 CALL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError)
 
+OUTPUT_LIMIT = 2**23
+
 # Weights and modes are swapped in place for the length of a call, so two threads must not overlap.
 _SWAP_LOCK = threading.RLock()
 
@@ -40,12 +42,14 @@ class Traits:
         needs_two_rows: Whether it fails on one row or loses that axis, as with a bare ``squeeze()``.
         rank: The number of axes of its outputs.
         padding: What marks the padding of its sequences, if it has any.
+        growth: How many outputs it gives for each number of its first input.
     """
 
     cuttable: bool = True
     needs_two_rows: bool = False
     rank: int | None = None
     padding: Padding | None = None
+    growth: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "padding", self.padding and Padding(*self.padding))
@@ -85,6 +89,8 @@ class Architecture:
         self._recurrent = [layer for layer in self._layers if isinstance(layer, nn.RNNBase)]
         # A LightningModule's ``device`` does not follow the weights that are swapped in.
         self._placed = [layer for layer in self._layers if isinstance(vars(layer).get("_device"), torch.device)]
+        # PyTorch Geometric's layers can cache the first graph that they meet, and then use it for every other.
+        self._caching = [layer for layer in self._layers if vars(layer).get("cached") is True]
         self._overrules_no_grad = True
         # Tied weights have one name and several places.
         self._places: dict[str, list[str]] = {}
@@ -110,11 +116,17 @@ class Architecture:
         """A batch of this network's. ``size`` is the number of rows in its outputs, where that is known."""
         return Batch.of(inputs, target, cuttable=self.traits.cuttable, size=size, padding=self.traits.padding)
 
-    def split(self, batch: Any) -> Batch:
-        """A batch as a loader gives it, taken apart by the adapter."""
+    def split(self, batch: Any, adapter: Adapter | None = None) -> Batch:
+        """A batch as a loader gives it, taken apart. One stage's ``adapter`` does so with its mask too."""
         if isinstance(batch, Batch):
             return batch
-        return self.batch(*self.adapter.split(batch, self.module))
+        whole = self.batch(*(adapter or self.adapter).split(batch, self.module))
+        return whole if adapter is None else whole.masked(adapter.mask_of(batch))[0]
+
+    def spans(self, batch: Batch) -> list[slice]:
+        """Runs of a batch's rows whose outputs are small enough to be pooled and measured at once."""
+        numbers = self.traits.growth * sum(tensor.numel() for tensor in tensors_in(batch.inputs)[:1])
+        return batch.spans(max(1, int(OUTPUT_LIMIT * len(batch) / max(1, numbers))))
 
     @contextmanager
     def evaluating(self, keep_modes: bool = False, exact: bool = False) -> Iterator[None]:
@@ -145,6 +157,8 @@ class Architecture:
                 vars(layer).update(values)
             for layer in self._placed if weights else ():
                 vars(layer)["_device"] = next(iter(weights.values())).device
+            for layer in self._caching:
+                vars(layer).update({name: None for name in vars(layer) if name.startswith("_cached_")})
             for layer in self._recurrent if torch.is_grad_enabled() else ():
                 isolation.run_without_cudnn(undo, layer)
             # Copied, because a forward() that normalises in place would otherwise spoil the next draw's inputs.
@@ -187,7 +201,8 @@ class Architecture:
                 one = attempt([0])
                 single_works = one is not None and nearly_equal(one, two[:1])
                 padding = find_padding(self.module, inputs, self.adapter.signature(self.module).names)
-                self.traits = Traits(needs_two_rows=not single_works, rank=two.ndim, padding=padding)
+                growth = two[0].numel() * length / max(1, tensors_in(inputs)[0].numel())  # type: ignore[operator]
+                self.traits = Traits(needs_two_rows=not single_works, rank=two.ndim, padding=padding, growth=growth)
             else:
                 self.traits = Traits(cuttable=False, rank=max(1, self.first_call(weights or {}, inputs).ndim))
 

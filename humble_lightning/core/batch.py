@@ -1,6 +1,7 @@
 """One batch, and all that depends on how its tensors belong to its rows."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from humble_lightning.core.digests import digest, row_hashes, scramble
+from humble_lightning.core.labels import IGNORED
 from humble_lightning.core.padding import Padding, without_padding
 from humble_lightning.core.trees import Inputs, fields_of, take_rows, tensors_in, to_device
 from humble_lightning.errors import HumbleError
@@ -85,6 +87,28 @@ class Batch:
         everything = torch.equal(kept, torch.arange(self.size or 0))
         return dataclasses.replace(self, kept=None if everything else kept)
 
+    def masked(self, mask: Tensor | int | None) -> tuple[Batch, Tensor | slice]:
+        """Applies an ``Adapter``'s mask. Returns the batch of the rows that count, and where they are in this one.
+
+        Positions that do not count lose their label.
+        """
+        if mask is None or not isinstance(self.target, Tensor):
+            return self, slice(None)
+        target = self.target
+        if (rows := marked_rows(mask, len(target))) is None:
+            if not isinstance(mask, Tensor) or mask.numel() != target.numel():
+                raise HumbleError(
+                    f"The mask fits neither the rows nor the positions of a {tuple(target.shape)} target."
+                )
+            target = target if target.is_floating_point() else target.long()
+            blank = math.nan if target.is_floating_point() else IGNORED
+            unlabelled = mask.reshape(target.shape).to(target.device) == 0
+            return dataclasses.replace(self, target=target.masked_fill(unlabelled, blank)), slice(None)
+        # The rows that run without counting get a valid target, which says nothing of their own.
+        target = target.masked_fill(~rows.to(target.device).reshape(-1, *[1] * (target.ndim - 1)), 0)
+        rows = self.select(rows)
+        return dataclasses.replace(self, target=target).take(rows), rows
+
     def select[T](self, values: T) -> T:
         """From tensors with an entry for each row that ran, the entries of the rows that count."""
         return values if self.kept is None else take_rows(values, self.kept)
@@ -139,6 +163,19 @@ class Batch:
             if tensor.ndim == 1 and tensor.dtype == torch.int64 and _numbers_rows(tensor, self.size)
         ]
         return max(found, key=len, default=None)
+
+
+def marked_rows(mask: Tensor | int, count: int) -> Tensor | None:
+    """A mask of rows as ``count`` booleans on the CPU, or ``None`` if it is one of positions."""
+    if not isinstance(mask, Tensor) or not mask.ndim:
+        return torch.arange(count) < int(mask)
+    mask = mask.cpu()
+    holds_flags = mask.dtype != torch.int64 or (count > 2 and bool(((mask == 0) | (mask == 1)).all()))
+    if holds_flags and mask.numel() == count == len(mask):
+        return mask.flatten() != 0
+    if mask.ndim == 1 and mask.dtype == torch.int64:
+        return torch.zeros(count, dtype=torch.bool).index_fill(0, mask, True)
+    return None
 
 
 def shared_length(inputs: Inputs) -> int | None:

@@ -1,7 +1,9 @@
 """A Predictor as tensors and plain values, which is all that its file holds."""
 
 import dataclasses
+import functools
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,13 @@ from torch import Tensor, nn
 
 from humble_lightning.core.adapter import Adapter
 from humble_lightning.core.architecture import CALL_ERRORS, Architecture, Traits
+from humble_lightning.core.digests import digest
+from humble_lightning.core.network import Network
 from humble_lightning.core.plain import plain
 from humble_lightning.core.savable import Savable, constructor_arguments
 from humble_lightning.core.tensors import nearly_equal
+from humble_lightning.core.trees import to_device, walk
+from humble_lightning.core.twins import used_parameters
 from humble_lightning.errors import HumbleError
 from humble_lightning.files import atomic
 
@@ -20,15 +26,16 @@ log = logging.getLogger(__name__)
 
 FORMAT = "humble-lightning predictor"
 VERSION = 2
+CHECKED_OUTPUTS = 4096
 _STORABLE = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 
 
-def save_predictor(predictor: Any, path: str | Path) -> None:
+def save_predictor(predictor: Any, path: str | Path, frozen: bool = True) -> None:
     """Writes the predictor file, unless the user's own parts would come back as something else."""
     architecture = predictor.draws.network.architecture
     module = architecture.module
     blueprint = module.blueprint() if hasattr(type(module), "blueprint") else None
-    encoder = _Encoder()
+    encoder = _Encoder({} if frozen else _frozen_stand_ins(predictor))
     content = {
         "format": FORMAT,
         "version": VERSION,
@@ -44,7 +51,8 @@ def save_predictor(predictor: Any, path: str | Path) -> None:
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, stand_ins: dict[int, Any]) -> None:
+        self.stand_ins = stand_ins
         # Each original is kept beside its copy, so that its id is not given to another tensor.
         self.on_host: dict[int, tuple[Tensor, Tensor]] = {}
         self.users_classes: set[str] = set()
@@ -57,6 +65,8 @@ class _Encoder:
                 self.users_classes.add(type(value).__name__)
             return {"kind": value.kind, "arguments": self.encode(constructor_arguments(value))}
         if isinstance(value, Tensor):
+            if id(value) in self.stand_ins:
+                return self.stand_ins[id(value)]
             if id(value) not in self.on_host:  # what members share is written once
                 self.on_host[id(value)] = (value, value.detach().cpu())
             return self.on_host[id(value)][1]
@@ -71,7 +81,7 @@ class _Encoder:
 
     def _architecture(self, architecture: Architecture) -> dict[str, Any]:
         settings = architecture.adapter.settings()
-        functions = [name for name, value in settings.items() if callable(value)]
+        functions = [name for name, value in settings.items() if any(callable(part) for _, part in walk(value))]
         return {
             "adapter": self.encode({name: value for name, value in settings.items() if name not in functions}),
             "functions": functions,
@@ -87,6 +97,7 @@ class Decoder:
         self.module = module
         self.adapter = adapter
         self._architectures: dict[str, Architecture] = {}
+        self._frozen: dict[str, Tensor] = {}
 
     def decode(self, value: Any) -> Any:
         """The part that ``value`` describes."""
@@ -97,11 +108,28 @@ class Decoder:
         if value.keys() != {"kind", "arguments"}:
             return {key: self.decode(part) for key, part in value.items()}
         arguments = self.decode(value["arguments"])
+        if value["kind"] == "frozen_weight":
+            return self._frozen_weight(**arguments)
         if value["kind"] != "architecture":
             return _class_of(value["kind"])(**arguments)
         if (key := repr(arguments)) not in self._architectures:  # members share theirs
             self._architectures[key] = self._architecture(**arguments)
         return self._architectures[key]
+
+    @functools.cached_property
+    def _own_weights(self) -> dict[str, Tensor]:
+        return Network.of(self.module).weights
+
+    def _frozen_weight(self, name: str, dtype: torch.dtype, checksum: str | None) -> Tensor:
+        if name not in self._frozen:
+            weight = self._own_weights.get(name, torch.empty(0)).to("cpu", dtype)
+            if name not in self._own_weights or checksum not in (None, digest(weight)):
+                raise HumbleError(
+                    f"The predictor was saved without its frozen weights, and this {type(self.module).__name__}'s "
+                    f"{name} is not the one that it was made with. Pass a module with the same pretrained weights."
+                )
+            self._frozen[name] = weight
+        return self._frozen[name]
 
     def _architecture(
         self, adapter: dict[str, Any], functions: list[str], paired: bool, traits: dict[str, Any]
@@ -114,7 +142,7 @@ class Decoder:
                 "adapter to load_predictor."
             )
         # How batches are taken apart may change with the data. What is called may not.
-        replaced = {name: value for name, value in given.items() if name in ("inputs", "target", *needed)}
+        replaced = {name: value for name, value in given.items() if name in ("inputs", "target", "mask", *needed)}
         return Architecture(self.module, Adapter(**adapter | replaced), paired, Traits(**traits))
 
 
@@ -122,6 +150,24 @@ def _class_of(kind: str) -> type[Savable]:
     if kind not in Savable.kinds:
         raise HumbleError(f"The predictor has a part of the unknown kind {kind!r}. Import the code that defines it.")
     return Savable.kinds[kind]
+
+
+def _frozen_stand_ins(predictor: Any) -> dict[int, Any]:
+    """By the tensors' ids. One that no prediction reads may be random in each new module, and is not checked."""
+    network = predictor.draws.network
+    architecture = network.architecture
+    live = architecture.live_weights()
+    frozen = [name for name in network.weights if isinstance(live[name], nn.Parameter) and not live[name].requires_grad]
+    used = frozen
+    if frozen and (inputs := predictor.inputs.example(2)) is not None:
+        with suppress(*CALL_ERRORS):
+            used = used_parameters(architecture, to_device(inputs, live[frozen[0]].device))
+    stand_ins = {}
+    for name, weight in network.weights.items():
+        if name in frozen:
+            arguments = {"name": name, "dtype": weight.dtype, "checksum": digest(weight) if name in used else None}
+            stand_ins[id(weight)] = {"kind": "frozen_weight", "arguments": arguments}
+    return stand_ins
 
 
 @torch.no_grad()
@@ -134,7 +180,8 @@ def _code_check(predictor: Any) -> dict[str, Any] | None:
     except Exception as error:  # the user's code, on inputs that it may rightly reject
         log.info("The module rejects made-up inputs (%s), so loading will check its weights' shapes only.", error)
         return None
-    return {"inputs": inputs, "outputs": outputs.cpu(), "coarse": not outputs.is_cpu}
+    step = outputs.numel() // CHECKED_OUTPUTS + 1
+    return {"outputs": outputs.flatten()[::step].cpu().clone(), "step": step, "coarse": not outputs.is_cpu}
 
 
 @torch.no_grad()
@@ -149,7 +196,7 @@ def _check_round_trip(predictor: Any, content: dict[str, Any], classes: set[str]
     except CALL_ERRORS as error:
         raise HumbleError(f"{advice} Rebuilding it failed: {error}") from error
     if content["code_check"] is not None:
-        inputs = content["code_check"]["inputs"]
+        inputs = predictor.inputs.example(2)
         original = predictor.observe(inputs)
         rebuilt = copy.observe(inputs)
         if not all(name in rebuilt and nearly_equal(rebuilt[name], values) for name, values in original.items()):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from humble_lightning.core.batch import Batch
+from humble_lightning.core.digests import scramble
 from humble_lightning.core.trees import Inputs, named_tensors
 from humble_lightning.errors import HumbleError
 
@@ -60,12 +61,14 @@ class InputSpec:
         """Made-up inputs of the expected form, which reveal nothing of anyone's data. ``None`` if there are none."""
         if not (self.tensors and self.cuttable):
             return None
-        generator = torch.Generator().manual_seed(0)
 
         def build(node: Any) -> Inputs:
             if is_tensor_slot(node):
                 seen = self.tensors[node["tensor"]]
-                values = torch.rand(rows, *seen["example"], generator=generator)
+                shape = torch.Size((rows, *seen["example"]))
+                # Hashed, and so the same under any release of torch: a file's check of the code relies on that.
+                salt = list(self.tensors).index(node["tensor"]) << 40
+                values = (scramble(scramble(torch.arange(1, shape.numel() + 1) + salt)) % 2**16 / 2**16).reshape(shape)
                 if not seen["dtype"].is_floating_point:
                     values = torch.ones_like(values)
                 return values.to(seen["dtype"])

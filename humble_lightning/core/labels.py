@@ -6,6 +6,9 @@ from torch import Tensor
 
 from humble_lightning.errors import HumbleError
 
+#: What marks a position without a label, whatever the project's own ``ignore_index``. It is torch's default.
+IGNORED = -100
+
 _ELSEWHERE = "If the batch holds it elsewhere, name it with `adapter=Adapter(target=...)`."
 
 
@@ -42,6 +45,38 @@ def class_indices(target: Any, scores: Tensor) -> Tensor:
         raise HumbleError(
             f"The label {lowest if lowest < 0 else highest} is outside the {classes} classes that the model predicts "
             f"(0 to {classes - 1})."
+        )
+    return target
+
+
+def position_classes(target: Any, scores: Tensor, ignore_index: int | None) -> Tensor:
+    """A class for each position of ``(rows, classes or 1, *positions)`` scores, from indices or a one-hot tensor.
+
+    NaN and ``ignore_index`` become ``IGNORED``, as does a one-hot position without any class.
+    """
+    target = target_tensor(target, scores)
+    classes = max(2, scores.shape[1])
+    shape = scores[:, 0].shape
+    if target.shape == scores.shape and scores.shape[1] > 1:
+        if not (((target == 0) | (target == 1)).all() and (target.sum(1) <= 1).all()):
+            raise HumbleError("The targets are soft, or give a position several classes. Each needs at most one.")
+        return target.byte().argmax(1).where(target.any(1).bool(), IGNORED)
+    if target.squeeze().shape != scores[:, 0].squeeze().shape:
+        raise HumbleError(f"The target has shape {tuple(target.shape)}, and {tuple(shape)} is needed. {_ELSEWHERE}")
+    if target.is_floating_point():
+        target = target.nan_to_num(IGNORED)
+        if (target != target.round()).any():
+            raise HumbleError(
+                'The targets are not whole numbers. Round soft labels; for regression, set output="mean".'
+            )
+    target = target.reshape(shape).long()
+    if ignore_index not in (None, IGNORED):
+        target = target.masked_fill(target == ignore_index, IGNORED)
+    outside = ((target < 0) & (target != IGNORED)) | (target >= classes)
+    if outside.any():
+        raise HumbleError(
+            f"The label {int(target[outside][0])} is outside the {classes} classes that the model predicts (0 to "
+            f"{classes - 1}). If it marks a missing label, set ignore_index to it."
         )
     return target
 

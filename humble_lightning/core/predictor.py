@@ -14,12 +14,8 @@ from humble_lightning.core.encoding import save_predictor
 from humble_lightning.core.input_spec import InputSpec, is_tensor_slot
 from humble_lightning.core.savable import Savable
 from humble_lightning.core.task import Mixture, Prediction, Task
-from humble_lightning.core.tensors import at_least_float32
-from humble_lightning.core.trees import Inputs, join_rows, map_tensors, tensors_in
+from humble_lightning.core.trees import Inputs, map_tensors, tensors_in
 from humble_lightning.errors import HumbleError, check_choice
-
-# Mixing makes many passes over the outputs, so on a CPU it takes as many at a time as stay in the cache.
-MIX_LIMIT = 2**19
 
 
 class Score(Savable):
@@ -121,11 +117,7 @@ class Predictor(nn.Module, Savable):
             # A threshold fitted in one precision does not hold in another.
             with torch.autocast(reference.device.type, enabled=False):
                 return self.mixture(inputs)
-        outputs = at_least_float32(self.draws(self.placed(inputs)))
-        if torch.compiler.is_exporting() or outputs.numel() <= MIX_LIMIT or not outputs.is_cpu:
-            return self._mix(outputs)
-        rows = max(1, MIX_LIMIT // outputs[:, 0].numel())
-        return join_rows([self._mix(part) for part in outputs.split(rows, dim=1)])
+        return self.task.pool(self.draws, self.placed(inputs), self._task_score)
 
     def placed(self, inputs: Inputs) -> Inputs:
         """The inputs on the predictor's device, with floating-point ones in its type."""
@@ -145,22 +137,32 @@ class Predictor(nn.Module, Savable):
             mixture["out_of_range"] = ((cells < low) | (cells > high)).any(1)
         return mixture
 
-    def decide(self, mixture: Mixture) -> Prediction:
-        """The calibrated prediction, with the gate's decision. A score that is NaN is deferred."""
+    def gate(self, mixture: Mixture) -> tuple[Tensor, Tensor]:
+        """Each row's score, and whether it is deferred. One whose score is NaN is."""
         score = mixture[self.score.name] if isinstance(self.score, Score) else self.task.score(self.score, mixture)
         if "out_of_range" not in mixture:
-            return self.task.predict(mixture, score, ~(score <= self.threshold))
+            return score, ~(score <= self.threshold)
         # Far from its training rows a network is at its most confident.
         score = score.masked_fill(mixture["out_of_range"], math.inf)
-        return self.task.predict(mixture, score, ~(score <= self.threshold) | mixture["out_of_range"])
+        return score, ~(score <= self.threshold) | mixture["out_of_range"]
+
+    def decide(self, mixture: Mixture) -> Prediction:
+        """The calibrated prediction, with the gate's decision."""
+        return self.task.predict(mixture, *self.gate(mixture))
 
     def differentiable_score(self, mixture: Mixture) -> Tensor:
         """The gate's score, or what stands in for one that has no gradient."""
         return self.task.score(self._task_score, mixture)
 
-    def save(self, path: str | Path) -> None:
-        """Writes one file, atomically, that ``load_predictor`` reads without any training data."""
-        save_predictor(self, path)
+    def save(self, path: str | Path, frozen: bool = True) -> None:
+        """Writes one file, atomically, that ``load_predictor`` reads without any training data.
+
+        Args:
+            path: The file.
+            frozen: Whether it holds the frozen weights too. If not, as suits adapters on a pretrained model, they
+                come from the module that it is opened with, and are checked by their digests.
+        """
+        save_predictor(self, path, frozen)
 
     def arguments(self) -> dict[str, Any]:
         return {"inputs": vars(self.inputs)}
@@ -168,9 +170,6 @@ class Predictor(nn.Module, Savable):
     @property
     def _task_score(self) -> str:
         return self.score if isinstance(self.score, str) else self.score.stand_in
-
-    def _mix(self, outputs: Tensor) -> Mixture:
-        return self.task.mix(outputs, self.draws.own(outputs), self._task_score)
 
     def _as_inputs(self, args: tuple[Inputs, ...], kwargs: dict[str, Inputs]) -> Inputs:
         """Arguments may come by position or by name, whichever way calibration saw them."""

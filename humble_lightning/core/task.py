@@ -10,8 +10,13 @@ from torch import Tensor, nn
 
 from humble_lightning.core.aims import Aims, Conformal, as_conformal
 from humble_lightning.core.batch import Batch
+from humble_lightning.core.draws import Draws
 from humble_lightning.core.savable import Savable
-from humble_lightning.core.trees import Rows
+from humble_lightning.core.tensors import at_least_float32
+from humble_lightning.core.trees import Inputs, Rows, join_rows
+
+# Mixing makes many passes over the outputs, so on a CPU it takes as many at a time as stay in the cache.
+MIX_LIMIT = 2**19
 
 #: What the draws say about each row, before any calibration.
 type Mixture = Rows
@@ -31,12 +36,16 @@ class Scored:
         expects: What a known loss takes ``values`` for: ``logits``, ``log_probs``, ``probs``, ``mean``, or ``ranks``
             for a decision. ``None`` where that is unknown.
         variance: The variance that came with a mean.
+        binary: Whether a known loss takes each value for a question of its own, as binary cross-entropy does.
+        counted: Which of the target's positions ``values`` holds, if not all.
     """
 
     values: Tensor
     target: Tensor
     expects: str | None = None
     variance: Tensor | None = None
+    binary: bool = False
+    counted: Tensor | None = None
 
 
 class Task(nn.Module, Savable):
@@ -63,6 +72,10 @@ class Task(nn.Module, Savable):
     #: What a row's ``error`` is called, and where it needs saying, what makes a row wrong.
     error_name: ClassVar[str]
     wrong_means: ClassVar[str] = ""
+    #: Whether its outputs are separate yes-or-no questions. It decides between tasks that explain a step alike.
+    independent: ClassVar[bool] = False
+    #: Whether its targets lie on the input's own grid, so that the input must not be moved without them.
+    spatial: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -89,6 +102,10 @@ class Task(nn.Module, Savable):
         """Whether the module returns a spread beside its mean."""
         return False
 
+    def takes(self, outputs: Tensor, target: Any) -> bool:
+        """Whether these shapes and values alone speak for this task."""
+        return False
+
     def explains(self, outputs: Tensor, target: Any, scored: Scored) -> bool:
         """Whether a step that scored this meant the prediction that these outputs give, and this target."""
         raise NotImplementedError
@@ -99,6 +116,10 @@ class Task(nn.Module, Savable):
     def name_count(self, outputs: Tensor) -> int:
         """How many ``names`` one network's outputs need."""
         raise NotImplementedError
+
+    def observations(self, target: Any) -> float:
+        """How many labels a row has on average, over which a step's loss is a mean too."""
+        return 1.0
 
     def labelled(self, batch: Batch) -> tuple[Batch, Tensor | slice]:
         """The batch of the rows that have a label, and where they are in ``batch``."""
@@ -122,6 +143,14 @@ class Task(nn.Module, Savable):
 
     # Predicting
 
+    def pool(self, draws: Draws, inputs: Inputs, score: str | None) -> Mixture:
+        """Runs the draws, and mixes their outputs."""
+        outputs = at_least_float32(draws(inputs))
+        if torch.compiler.is_exporting() or outputs.numel() <= MIX_LIMIT or not outputs.is_cpu:
+            return self.mix(outputs, draws.own(outputs), score)
+        rows = max(1, MIX_LIMIT // outputs[:, 0].numel())
+        return join_rows([self.mix(part, draws.own(part), score) for part in outputs.split(rows, dim=1)])
+
     def mix(self, outputs: Tensor, own: dict[str, Tensor], score: str | None) -> Mixture:
         """Pools outputs of shape ``(draws, rows, ...)``, with what ``Draws.own`` gave and ``score`` will need."""
         raise NotImplementedError
@@ -135,11 +164,16 @@ class Task(nn.Module, Savable):
         raise NotImplementedError
 
     def wrong(self, mixture: Mixture, target: Tensor) -> Tensor:
-        """Each row's loss, which the risk is the mean of."""
+        """Each row's loss, which the risk is the mean of: a boolean, or a share between 0 and 1."""
         raise NotImplementedError
 
+    def uncertainty(self, prediction: Prediction) -> Rows:
+        """One number for each row of ``aleatoric``, and one of ``epistemic``."""
+        rows = len(prediction.score)
+        return {name: getattr(prediction, name).reshape(rows, -1).sum(1) for name in ("aleatoric", "epistemic")}
+
     def columns(self, prediction: Prediction) -> dict[str, Any]:
-        """The prediction as a table's columns: tensors of one number a row, or lists of text."""
+        """The prediction as a table's columns: tensors of one number a row, or lists of texts or of maps."""
         raise NotImplementedError
 
     # Calibrating
@@ -148,6 +182,19 @@ class Task(nn.Module, Savable):
     def tunes(self) -> bool:
         """Whether ``tune`` learns from labels, so that its rows cannot also back a guarantee."""
         raise NotImplementedError
+
+    def condensed(self, mixture: Mixture, target: Tensor, seeds: Tensor) -> Rows:
+        """What calibration keeps of each row, ``target`` among it. ``score`` and the next three methods get just that.
+
+        ``seeds`` holds an integer for each row, for a task that keeps a random part.
+        """
+        return mixture | {"target": target}
+
+    def outcomes(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """Each condensed row's loss, and its ``error`` as ``row_values`` has it."""
+        nothing = torch.zeros(len(rows["target"]), dtype=torch.bool)
+        prediction = self.predict(rows, nothing.float(), nothing)
+        return self.wrong(rows, rows["target"]), self.row_values(prediction, rows["target"])["error"]
 
     def tune(self, mixture: Mixture, target: Tensor) -> list[str]:
         """Fits the temperature or the noise, and returns notes for the user."""
@@ -181,13 +228,21 @@ class Task(nn.Module, Savable):
         """The few numbers kept for each row: ``target``, ``error``, ``nll``, ``aleatoric``, ``epistemic`` and more."""
         raise NotImplementedError
 
-    def reliability(self, rows: Rows) -> dict[str, Any]:
-        """The reliability diagram: its ``axes``, and for each point what was ``stated``, its ``hits`` and ``rows``."""
+    def reliability(self, rows: Rows, metrics: dict[str, Any]) -> dict[str, Any]:
+        """The reliability diagram, from the kept rows or from the metrics of ``measures``.
+
+        It holds its ``axes``, and for each point what was ``stated``, its ``hits`` and ``rows``. Where those are not
+        independent, it holds the ``low`` and ``high`` end of each point's interval too.
+        """
         raise NotImplementedError
 
-    def beats_chance(self, rows: Rows) -> bool:
+    def beats_chance(self, rows: Rows, metrics: dict[str, Any]) -> bool:
         """Whether the model is shown to do better than the best constant answer."""
         raise NotImplementedError
+
+    def pictures(self, image: Tensor, mixture: Mixture, target: Tensor) -> dict[str, Tensor]:
+        """What a gallery shows of one row, by title. Each has the shape ``(1 or 3, height, width)``."""
+        return {"image": image} if image.ndim == 3 and len(image) in (1, 3) else {}
 
     def caption(self, rows: Rows, row: int) -> str:
         """What a gallery says under one row's picture."""

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+PIECE = 2**18
+
 
 def channels_last(tensor: Tensor) -> Tensor:
     """Written with ``permute``, which unlike ``memory_format`` works under vmap. Only images change."""
@@ -26,8 +28,10 @@ def nearly_equal(first: Tensor, second: Tensor) -> bool:
         tolerance = 1e-3
     else:
         tolerance = 1e-2
-    first = first.detach().cpu().double()
-    second = second.detach().cpu().double()
-    finite = second[second.isfinite()].abs()
-    scale = float(finite.max()) if len(finite) else 0.0
-    return torch.allclose(first, second, rtol=0, atol=tolerance * scale + 1e-7, equal_nan=True)
+    # In pieces, since maps of pixels are large.
+    pieces = [tensor.detach().cpu().flatten().split(PIECE) for tensor in (first, second)]
+    scale = max((float(piece.double().nan_to_num(0, 0, 0).abs().max()) for piece in pieces[1] if len(piece)), default=0)
+    return all(
+        torch.allclose(one.double(), other.double(), rtol=0, atol=tolerance * scale + 1e-7, equal_nan=True)
+        for one, other in zip(*pieces, strict=True)
+    )

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -97,6 +98,13 @@ def to_device(value: Any, device: torch.device | str) -> Any:
 def take_rows(value: Any, rows: slice | Tensor | list[int]) -> Any:
     """Indexes the first axis of every tensor that has one."""
     return map_tensors(lambda tensor: tensor[rows] if tensor.ndim else tensor, value)
+
+
+def join_alike(parts: Iterable[Rows]) -> Iterator[Rows]:
+    """Concatenates each run of parts whose rows have the same shapes, as those of padded batches may not."""
+    for _, run in itertools.groupby(parts, lambda part: [values.shape[1:] for values in part.values()]):
+        first, *others = run
+        yield join_rows([first, *others]) if others else first
 
 
 def add_rows(parts: Iterable[Rows]) -> Rows:

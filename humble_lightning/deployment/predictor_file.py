@@ -56,12 +56,14 @@ def _check_code(predictor: Predictor, content: dict[str, Any], module: nn.Module
     if (check := content["code_check"]) is None:
         return
     network = predictor.draws.network
+    # Version 1 holds its inputs, and all of their outputs.
+    inputs = check["inputs"] if "inputs" in check else predictor.placed(predictor.inputs.example(2))
     if network.architecture.traits.rank is None:
-        network.architecture.inspect(check["inputs"], network.weights)
+        network.architecture.inspect(inputs, network.weights)
     with torch.no_grad():
-        outputs = network(check["inputs"])
+        outputs = network(inputs).flatten()[:: check.get("step", 1)]
     # A file written on a GPU carries that device's coarser rounding.
-    if not nearly_equal(outputs.bfloat16() if check["coarse"] else outputs, check["outputs"]):
+    if not nearly_equal(outputs.bfloat16() if check["coarse"] else outputs, check["outputs"].flatten()):
         raise HumbleError(
             f"This {type(module).__name__} has the right weights but computes something else than the "
             f"{content['module']} that {path} was made from. Its code or settings differ."

@@ -2,7 +2,7 @@
 
 import csv
 from array import array
-from collections.abc import Iterator, Mapping, MutableSequence
+from collections.abc import Callable, Iterator, Mapping, MutableSequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from humble_lightning.deployment.maps import write_map
 from humble_lightning.files import atomic
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -38,6 +39,15 @@ class Table:
             rows = order[start : start + CHUNK_ROWS]
             numbered = list(range(start, start + len(rows)))
             yield [numbered if name == "index" else _take(values, rows) for name, values in self.columns.items()]
+
+    def write_maps(self, folder: Callable[[], Path]) -> None:
+        """Writes each cell that holds a map into ``folder()``, and puts the file's relative path in its place."""
+        for number, (name, values) in enumerate(self.columns.items()):
+            for row, cell in enumerate(values if isinstance(values, list) else ()):
+                if isinstance(cell, Tensor):
+                    # A label's name may be anything, so it is no part of a file's.
+                    stem = f"{self.columns['index'][row]:06d}_{name if name.isidentifier() else number}"
+                    values[row] = f"{folder().name}/{write_map(cell, folder() / stem).name}"
 
     def write_csv(self, path: Path) -> None:
         """Writes the rows in input order, atomically."""

@@ -41,10 +41,10 @@ def calibrate(
         loader: Batches of rows that did not train the model and will not test it.
         score: What the gate ranks by.
         names: Of the classes or targets.
-        adapter: Describes unusual batches or outputs. For a Predictor, only its ``inputs`` and ``target`` apply.
+        adapter: Describes unusual batches or outputs. For a Predictor, only ``inputs``, ``target`` and ``mask`` apply.
         task: The kind of prediction, for a module.
         output: What the module returns, as for ``UncertaintyMonitor``.
-        ignore_index: The target of rows that have no label.
+        ignore_index: The target of rows or positions that have no label.
         aims: ``deferral``, ``max_risk``, ``confidence``, ``temperature`` and ``conformal``, as for the monitor.
 
     Returns:
@@ -59,17 +59,21 @@ def calibrate(
     if not isinstance(predictor, Predictor):
         predictor = uncalibrated(predictor, declared, first, Aims().updated(**aims))
     predictor = _renewed(predictor, predictor.aims.updated(**aims), as_score(score), names, declared)
-    _prepare(predictor, next(batches_for(predictor, [first], declared)).inputs)
+    first, batches = peek(batches_for(predictor, loader, declared, "val"), "calibration")
+    _prepare(predictor, first.inputs)
+    architecture = predictor.draws.network.architecture
     parts = []
     fingerprints = []
-    for batch in batches_for(predictor, loader, declared):
-        batch, _ = predictor.task.labelled(batch)
-        if len(batch):
-            predictor.inputs.observe(batch)
+    for whole in batches:
+        whole, _ = predictor.task.labelled(whole)
+        if not len(whole):
+            continue
+        predictor.inputs.observe(whole)
+        for batch in map(whole.take, architecture.spans(whole)):
             mixture = predictor.observe(batch.inputs)
-            mixture["target"] = predictor.task.targets(batch.target, mixture)
-            parts.append(to_device(batch.select(mixture), "cpu"))
+            kept = batch.select((mixture, predictor.task.targets(batch.target, mixture)))
             fingerprints.append(batch.fingerprints())
+            parts.append(to_device(predictor.task.condensed(*kept, fingerprints[-1]), "cpu"))
     if not parts:
         raise HumbleError("The calibration data has no rows with a label.")
     predictor.calibration_rows = torch.cat(fingerprints)
@@ -91,7 +95,7 @@ def promises(task: Task, aims: Aims) -> bool:
 
 
 def fit_mixture(predictor: Predictor, rows: Mixture) -> None:
-    """Fits in place on a mixture that holds its ``target``, and records the outcome in ``info["calibration"]``."""
+    """Fits in place on the rows that the task has condensed, and records the outcome in ``info["calibration"]``."""
     task = predictor.task.cpu()
     aims = predictor.aims
     count = len(rows["target"])
@@ -106,13 +110,12 @@ def fit_mixture(predictor: Predictor, rows: Mixture) -> None:
         notes += task.conformalise(held_out, held_out["target"])
     if aims.max_risk is None:
         asked = aims.share
-        predictor.threshold = deferral_threshold(predictor.decide(rows).score, asked)
+        predictor.threshold = deferral_threshold(predictor.gate(rows)[0], asked)
     else:
         asked = None
         notes += _fit_risk_gate(predictor, tuning, held_out, aims.max_risk, aims.confidence)
-    prediction = predictor.decide(rows)
-    achieved = float(prediction.deferred.double().mean())
-    errors = task.row_values(prediction, rows["target"])["error"].double()
+    achieved = float(predictor.gate(rows)[1].double().mean())
+    errors = task.outcomes(rows)[1].double()
     errors = errors[errors.isfinite()]
     if asked is not None and abs(achieved - asked) > min(0.05, max(0.01, 1 / count)):
         notes.append(
@@ -163,9 +166,9 @@ def _fit_risk_gate(
     predictor: Predictor, tuning: Mixture, held_out: Mixture, max_risk: float, confidence: float
 ) -> list[str]:
     count = len(held_out["target"])
-    grid = risk_grid(predictor.decide(tuning).score, count, max_risk, confidence)
-    wrong = predictor.task.wrong(held_out, held_out["target"])
-    predictor.threshold = risk_threshold(predictor.decide(held_out).score, wrong, grid, max_risk, confidence)
+    grid = risk_grid(predictor.gate(tuning)[0], count, max_risk, confidence)
+    wrong, _ = predictor.task.outcomes(held_out)
+    predictor.threshold = risk_threshold(predictor.gate(held_out)[0], wrong, grid, max_risk, confidence)
     if predictor.threshold > -math.inf:
         return []
     aim = f"a risk of at most {max_risk:.2%} with {confidence:.0%} confidence"

@@ -5,9 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from humble_lightning.attacks import PGD
+from humble_lightning.core.batch import Batch
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.trees import Inputs
 from humble_lightning.errors import HumbleError
@@ -23,7 +22,7 @@ class Condition:
     name: str
     threat: str
     settings: dict[str, Any] = field(default_factory=dict)
-    alter: Callable[[Inputs, Tensor], Inputs] = lambda inputs, target: inputs
+    alter: Callable[[Batch], Inputs] = lambda batch: batch.inputs
     rows: int | None = None
 
 
@@ -48,9 +47,10 @@ def conditions_for(predictor: Predictor, attacks: Sequence[PGD] = (), shifts: Se
         attack.prepare(predictor)
         for variant in attack.budgets():
             name = attack_name(variant.condition, variant.settings(), conditions)
-            alter = functools.partial(variant, predictor)
+            alter = functools.partial(_attacked, variant, predictor)
             conditions[name] = Condition(name, variant.condition, variant.settings(), alter, variant.rows)
     for shift in shifts:
+        shift.check_task(predictor.task)
         for severity in shift.severities:
             is_middle = severity == shift.severities[len(shift.severities) // 2]
             name = shift.name if is_middle else f"{shift.name}_{severity}"
@@ -67,5 +67,9 @@ def attack_name(threat: str, settings: dict[str, Any], taken: Collection[str]) -
     return next(name for name in (threat, detailed, *numbered) if name not in taken)
 
 
-def _shifted(shift: Shift, severity: int, inputs: Inputs, target: Tensor) -> Inputs:
-    return shift(inputs, severity)
+def _attacked(attack: PGD, predictor: Predictor, batch: Batch) -> Inputs:
+    return attack(predictor, batch.inputs if batch.kept is None else batch, batch.target)
+
+
+def _shifted(shift: Shift, severity: int, batch: Batch) -> Inputs:
+    return shift(batch.inputs, severity)

@@ -62,9 +62,9 @@ def evaluate(
     if not isinstance(predictor, Predictor):
         predictor = uncalibrated(predictor, declared, first, Aims())
     evaluator = Evaluator(predictor, as_attacks(attacks), as_shifts(shifts))
-    for batch in batches_for(predictor, loader, declared):
+    for batch in batches_for(predictor, loader, declared, "test"):
         evaluator.update(batch.to(predictor.device))
-    unfamiliar = None if ood is None else unfamiliar_rows(predictor, batches_for(predictor, ood, declared))
+    unfamiliar = None if ood is None else unfamiliar_rows(predictor, batches_for(predictor, ood, declared, None))
     name = name or type(predictor.draws.network.architecture.module).__name__
     results = evaluator.results(unfamiliar=unfamiliar, name=name, stage="test", step=0)
     results.warn("overlap", check_test_rows(results.fingerprints, predictor.calibration_rows, trust_split))

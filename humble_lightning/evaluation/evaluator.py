@@ -14,7 +14,7 @@ from humble_lightning.core.batch import Batch
 from humble_lightning.core.digests import digest
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.task import Measures
-from humble_lightning.core.trees import Rows, join_rows, take_rows, to_device
+from humble_lightning.core.trees import Rows, join_alike, join_rows, take_rows, to_device
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.checks import run_checks
 from humble_lightning.evaluation.conditions import ATTACKS, Condition, attack_name, conditions_for
@@ -64,15 +64,22 @@ class Evaluator:
     @torch.no_grad()
     def update(self, batch: Batch, positions: Tensor | None = None) -> None:
         """Measures one batch. ``positions`` are its rows' places in the whole data set; by default, the next ones."""
-        predictor = self.predictor
         if positions is None:
             positions = torch.arange(self._rows_seen, self._rows_seen + len(batch))
         self._rows_seen += len(batch)
-        batch, labelled = predictor.task.labelled(batch)
+        batch, labelled = self.predictor.task.labelled(batch)
         positions = positions[labelled]
         if not len(positions):
             return
         self._check_inputs(batch)
+        spans = self.predictor.draws.network.architecture.spans(batch)
+        for span in spans:
+            self._measure(batch if len(spans) == 1 else batch.take(span), positions[span])
+            if self._numbers_pending > PENDING_LIMIT:
+                self.tally()
+
+    def _measure(self, batch: Batch, positions: Tensor) -> None:
+        predictor = self.predictor
         clean = predictor.observe(batch.inputs)
         batch = dataclasses.replace(batch, target=predictor.task.targets(batch.target, clean))
         clean = batch.select(clean)
@@ -81,29 +88,24 @@ class Evaluator:
         for condition in self.conditions[1:]:
             if count := _count_before(positions, condition.rows):
                 part = batch.take(slice(count))
-                mixture = part.select(predictor.observe(condition.alter(part.inputs, part.target)))
+                mixture = part.select(predictor.observe(condition.alter(part)))
                 self._keep(condition.name, mixture | take_rows(known, slice(count)))
-        if (images := Gallery.images_of(batch)) is not None:
-            wrong = predictor.task.wrong(clean, batch.target)
-            self._tally.gallery.offer(images, positions, predictor.decide(clean), wrong)
+        self._tally.gallery.offer(predictor, batch, clean, positions)
         if self._direct_attack and (count := _count_before(positions, GRADIENT_PROBE_ROWS)):
             part = batch.take(slice(count))
             masked = self._direct_attack.masked_rows(predictor, part.inputs, part.target)
             self._tally.masked += part.select(masked).tolist()
-        if self._numbers_pending > PENDING_LIMIT:
-            self.tally()
 
     @torch.no_grad()
     def tally(self) -> Tally:
         """All that has been measured so far."""
         task = self.predictor.task
         for name, parts in self._pending.items():
-            if parts:
-                rows = join_rows(parts)
+            for rows in join_alike(parts):
                 outcome = (self.predictor.decide(rows), rows["target"], task.wrong(rows, rows["target"]))
                 columns = {column: rows[column] for column in ("position", "fingerprint")}
                 self._tally.cards[name].update(task, *to_device((*outcome, columns), "cpu"))
-                parts.clear()
+            parts.clear()
         self._numbers_pending = 0
         return self._tally
 
@@ -144,11 +146,11 @@ class Evaluator:
             "headline": task.headline,
             "error_name": task.error_name,
             "wrong_means": task.wrong_means,
-            "reliability": task.reliability(clean),
+            "reliability": task.reliability(clean, cards["clean"].metrics),
             "conditions": {each.name: _describe(each, cards[each.name], rows[each.name]) for each in conditions},
         }
         results = Results(summary, rows, tally.gallery.captioned(task, clean))
-        summary["checks"] = run_checks(results, task.beats_chance(clean), tally.masked)
+        summary["checks"] = run_checks(results, task.beats_chance(clean, cards["clean"].metrics), tally.masked)
         if tally.refusal:
             results.warn(
                 "inputs", [f"Some rows are unlike the calibration rows, and would be refused. {tally.refusal}"]
@@ -172,13 +174,10 @@ def unfamiliar_rows(predictor: Predictor, batches: Iterable[Batch]) -> Rows:
     parts = []
     for batch in batches:
         answer = predictor.decide(predictor.observe(batch.inputs))
-        count = len(answer.score)
-        rows = {
-            "aleatoric": answer.aleatoric.reshape(count, -1).sum(1),
-            "epistemic": answer.epistemic.reshape(count, -1).sum(1),
+        rows = predictor.task.uncertainty(answer) | {
             "score": answer.score,
             "deferred": answer.deferred,
-            "fingerprint": dataclasses.replace(batch, size=count).fingerprints(),
+            "fingerprint": dataclasses.replace(batch, size=len(answer.score)).fingerprints(),
         }
         parts.append(to_device(rows, "cpu"))
     if not parts:

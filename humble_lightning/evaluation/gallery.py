@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from humble_lightning.core.batch import Batch
-from humble_lightning.core.task import Prediction, Task
+from humble_lightning.core.predictor import Predictor
+from humble_lightning.core.task import Mixture, Task
 from humble_lightning.core.trees import Rows, tensors_in
 
 SIZE = 12
@@ -19,6 +20,7 @@ class _Entry(NamedTuple):
     rank: float
     position: int
     thumbnail: Tensor
+    titles: list[str]
 
 
 class Gallery:
@@ -27,22 +29,26 @@ class Gallery:
     def __init__(self) -> None:
         self.entries: dict[str, list[_Entry]] = {"deferred": [], "confidently_wrong": []}
 
-    @staticmethod
-    def images_of(batch: Batch) -> Tensor | None:
-        """The batch's first input, if it is a grey or colour image for each row."""
-        first = tensors_in(batch.inputs)[0] if batch.cuttable else torch.empty(0)
-        return first if first.ndim == 4 and first.shape[1] in (1, 3) else None
-
-    def offer(self, images: Tensor, positions: Tensor, prediction: Prediction, wrong: Tensor) -> None:
-        """Takes those of a batch's images that rank among the first."""
-        score = prediction.score.nan_to_num(nan=math.inf)
-        deferred = prediction.deferred
-        for name, rank, wanted in (("deferred", -score, deferred), ("confidently_wrong", score, wrong & ~deferred)):
+    def offer(self, predictor: Predictor, batch: Batch, mixture: Mixture, positions: Tensor) -> None:
+        """Takes those of a batch's rows that rank among the first, if its first input holds images."""
+        images = tensors_in(batch.inputs)[0] if batch.cuttable else torch.empty(0)
+        if images.ndim < 4:
+            return
+        task = predictor.task
+        score, deferred = predictor.gate(mixture)
+        score = score.nan_to_num(nan=math.inf)
+        wrong = task.wrong(mixture, batch.target)
+        # The surest of the wrong rows; where each is wrong in part, those that are most so.
+        worst_first = score if wrong.dtype == torch.bool else -wrong
+        offers = {"deferred": (-score, deferred), "confidently_wrong": (worst_first, (wrong > 0) & ~deferred)}
+        for name, (rank, wanted) in offers.items():
             kept = self.entries[name]
             bar = kept[-1].rank if len(kept) == SIZE else math.inf
             rows = (wanted & (rank < bar)).nonzero()[:, 0]
             for row in rows[rank[rows].argsort(stable=True)[:SIZE]].tolist():
-                kept.append(_Entry(float(rank[row]), int(positions[row]), _thumbnail(images[row])))
+                own = {key: values[row] for key, values in mixture.items()}
+                if pictures := task.pictures(images[row], own, batch.target[row]):
+                    kept.append(_Entry(float(rank[row]), int(positions[row]), _strip(pictures), list(pictures)))
             _trim(kept)
 
     def merge(self, other: Gallery) -> None:
@@ -55,13 +61,22 @@ class Gallery:
         """For each kind that has any, the captions and thumbnails."""
 
         def caption(entry: _Entry) -> str:
-            return task.caption(rows, int(torch.searchsorted(rows["position"], entry.position)))
+            text = task.caption(rows, int(torch.searchsorted(rows["position"], entry.position)))
+            return text if len(entry.titles) == 1 else f"{', '.join(entry.titles)}\n{', '.join(text.splitlines())}"
 
         return {name: [(caption(each), each.thumbnail) for each in kept] for name, kept in self.entries.items() if kept}
 
 
 def _trim(entries: list[_Entry]) -> None:
     entries[:] = sorted(entries, key=lambda entry: (entry.rank, entry.position))[:SIZE]
+
+
+def _strip(pictures: dict[str, Tensor]) -> Tensor:
+    """Side by side, at the size of the first, with a white line between them."""
+    first, *others = map(_thumbnail, pictures.values())
+    resized = [F.interpolate(other[None], first.shape[1:])[0] for other in others]
+    lined = [F.pad(other.expand(3, -1, -1), (max(1, first.shape[2] // 32), 0), value=1) for other in resized]
+    return torch.cat([first.expand(3, -1, -1), *lined], dim=2) if others else first
 
 
 def _thumbnail(image: Tensor) -> Tensor:

@@ -21,8 +21,9 @@ from humble_lightning.core.trees import Inputs, take_rows, to_device
 from humble_lightning.errors import HumbleError
 from humble_lightning.methods.own import own_draws
 from humble_lightning.tasks import task_for
-from humble_lightning.witness.finding import Finding, declared_by
+from humble_lightning.witness.finding import Finding, by_shapes, declared_by
 from humble_lightning.witness.rehearsal import rehearse
+from humble_lightning.witness.stages import split_for
 
 INSPECTED_ROWS = 16
 
@@ -41,7 +42,8 @@ def uncalibrated(module: nn.Module, declared: Adapter, batch: Any, aims: Aims) -
     batch = to_device(batch, next(module.parameters(), torch.empty(0)).device)
     findings = [found for stage in ("test", "validation") if (found := rehearse(module, stage, declared, batch))]
     usable = [finding for finding in findings if not finding.own_modes]
-    finding = max(usable, key=lambda finding: finding.checked, default=Finding(declared))
+    finding = max(usable, key=lambda finding: finding.checked, default=None)
+    finding = finding or Finding(by_shapes(module, declared, batch))
     task = task_for(finding.adapter, aims)
     network = Network.snapshot(Architecture(module, finding.adapter, task.paired))
     inspect_network(network.architecture, task, network.architecture.split(batch).inputs, network.weights)
@@ -49,13 +51,12 @@ def uncalibrated(module: nn.Module, declared: Adapter, batch: Any, aims: Aims) -
     return Predictor(draws, task, aims=aims, info={"adapter": finding.summary(module)}).to(network.reference.device)
 
 
-def batches_for(predictor: Predictor, loader: Iterable[Any], adapter: Adapter) -> Iterator[Batch]:
-    """A loader's batches, taken apart as in calibration unless ``adapter`` names other inputs or another target."""
+def batches_for(predictor: Predictor, loader: Iterable[Any], adapter: Adapter, stage: str | None) -> Iterator[Batch]:
+    """A loader's batches, taken apart as in calibration unless ``adapter`` names other inputs, target or mask."""
     architecture = predictor.draws.network.architecture
-    changes = {name: value for name, value in adapter.settings().items() if name in ("inputs", "target")}
-    adapter = dataclasses.replace(architecture.adapter, **changes)
-    for batch in loader:
-        yield batch if isinstance(batch, Batch) else architecture.batch(*adapter.split(batch, architecture.module))
+    given = declared_by(architecture.module, adapter).settings()
+    changes = {name: value for name, value in given.items() if name in ("inputs", "target", "mask")}
+    return split_for(stage, architecture, loader, dataclasses.replace(architecture.adapter, **changes))
 
 
 @torch.no_grad()

@@ -133,7 +133,7 @@ def _from_version_1(summary: dict[str, Any], rows: dict[str, dict[str, Tensor]])
         "task": task.kind,
         "adapter": None,
         "wrong_means": task.wrong_means,
-        "reliability": task().reliability(rows["clean"]),
+        "reliability": task().reliability(rows["clean"], {}),
     }
 
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Collection
 
+import torch
 from torch import Tensor
 
 from humble_lightning import metrics
 from humble_lightning.core.task import Measures, Prediction, Task
 from humble_lightning.core.trees import Rows, join_rows, take_rows
+from humble_lightning.metrics.deferral import MeanShare, ShareAURC
+from humble_lightning.metrics.positions import Pooled
 
 
 class Scorecard:
@@ -23,19 +26,20 @@ class Scorecard:
 
     def update(self, task: Task, prediction: Prediction, target: Tensor, wrong: Tensor, columns: Rows) -> None:
         """Feeds the task's metrics and the gate's, and keeps the rows' values with these further ``columns``."""
-        self.feed(task.measures(prediction, target))
+        self.feed(task.measures(prediction, target), columns["position"])
         self.feed(gate_measures(wrong, prediction.deferred))
-        self.feed({"aurc": (metrics.AURC, prediction.score, wrong)})
+        self.feed({"aurc": (metrics.AURC if wrong.dtype == torch.bool else ShareAURC, prediction.score, wrong)})
         outcome = {"wrong": wrong, "deferred": prediction.deferred, "score": prediction.score}
         self.parts.append(task.row_values(prediction, target) | columns | outcome)
 
-    def feed(self, measures: Measures) -> None:
-        """Updates each metric, which is made when it first comes."""
+    def feed(self, measures: Measures, positions: Tensor | None = None) -> None:
+        """Updates each metric, which is made when it first comes. ``positions`` are the rows' places in the data."""
         for name, (make, *values) in measures.items():
             if self.only is None or name in self.only:
                 if name not in self.metrics:
                     self.metrics[name] = make(sync_on_compute=False)
-                self.metrics[name].update(*values)
+                metric = self.metrics[name]
+                metric.update(*values, **{"units": positions} if isinstance(metric, Pooled) else {})
 
     def merge(self, other: Scorecard) -> None:
         """Adds what another process measured."""
@@ -56,6 +60,12 @@ class Scorecard:
 
 def gate_measures(wrong: Tensor, deferred: Tensor) -> Measures:
     """The metrics of the gate's decisions, which are the same for every task."""
+    if wrong.dtype != torch.bool:
+        return {
+            "deferral": (metrics.DeferralRate, deferred),
+            "risk": (MeanShare, wrong[~deferred]),
+            "wrong_answered": (MeanShare, wrong * ~deferred),
+        }
     return {
         "deferral": (metrics.DeferralRate, deferred),
         "risk": (metrics.Risk, wrong, deferred),

@@ -9,6 +9,7 @@ from torch import Tensor
 from humble_lightning.attacks.pgd import per_channel
 from humble_lightning.core.batch import Batch
 from humble_lightning.core.gradients import Perturbed
+from humble_lightning.core.task import Task
 from humble_lightning.core.trees import Inputs
 from humble_lightning.errors import HumbleError, check_choice
 
@@ -54,6 +55,11 @@ class Shift:
         shape = Perturbed(batch, None, self.mean, self.std, self.key).clean.shape
         if len(shape) != 4 or shape[1] not in (1, 3):
             raise HumbleError(f"Shifts need images of shape (rows, 1 or 3, height, width), not {tuple(shape)}.")
+
+    def check_task(self, task: Task) -> None:
+        """Refuses to move pixels away from their labels."""
+        if self.name == "rotation" and task.spatial:
+            raise HumbleError(f"A rotation would move pixels away from their labels in {task.kind}. Use another shift.")
 
     def __call__(self, inputs: Inputs, severity: int) -> Inputs:
         """Returns the corrupted inputs, in the form of ``inputs``."""

@@ -147,7 +147,7 @@ class Ranking(Estimator):
         if not len(scores):
             return Estimate()
         flags = joined(self.flags)
-        return self._rank(scores.cpu(), flags.cpu().bool())
+        return self._rank(scores.cpu(), flags.cpu())
 
     def _rank(self, scores: Tensor, flags: Tensor) -> Estimate:
         raise NotImplementedError

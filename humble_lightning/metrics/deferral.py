@@ -5,25 +5,26 @@ from typing import override
 import torch
 from torch import Tensor
 
-from humble_lightning.metrics.base import Ranking, Rate, booleans, tied_groups
-from humble_lightning.metrics.intervals import Estimate
+from humble_lightning.metrics.base import Mean, Ranking, Rate, booleans, tied_groups
+from humble_lightning.metrics.intervals import Estimate, mean_estimate
 
 
 def worst_case(wrong: Tensor, deferred: Tensor) -> tuple[Tensor, Tensor]:
     """Picks each row's worst outcome over several attacks.
 
-    From the worst: wrong and answered, wrong and deferred, right and deferred, right and answered.
+    From the worst: wrong and answered, wrong and deferred, right and deferred, right and answered. Among shares, the
+    larger is worse.
 
     Args:
-        wrong: Booleans of shape ``(attacks, rows)``.
-        deferred: The same.
+        wrong: Booleans or shares, of shape ``(attacks, rows)``.
+        deferred: Booleans of that shape.
 
     Returns:
         That outcome's ``wrong`` and ``deferred``, each of shape ``(rows,)``.
     """
-    harm = torch.where(wrong, 3 - deferred.long(), deferred.long())  # 3 to 0, in the order above
-    worst = harm.amax(0)
-    return worst >= 2, (worst == 1) | (worst == 2)
+    levels = torch.where(wrong > 0, 3 - deferred.long(), deferred.long())  # 3 to 0, in the order above
+    worst = (2 * levels + wrong).argmax(0, keepdim=True)
+    return wrong.gather(0, worst)[0], deferred.gather(0, worst)[0]
 
 
 def risk_coverage_curve(score: Tensor, error: Tensor) -> Tensor:
@@ -116,3 +117,31 @@ class AURC(Ranking):
     @override
     def _rank(self, scores: Tensor, flags: Tensor) -> Estimate:
         return Estimate(float(risk_coverage_curve(scores, flags).mean()))
+
+
+class ShareAURC(AURC):
+    """``AURC`` where a row's loss is a share of its positions."""
+
+    def update(self, score: Tensor, wrong: Tensor) -> None:
+        """Adds scores and shares, each of shape ``(rows,)``."""
+        self._add(score, wrong)
+
+
+class MeanShare(Mean):
+    """The mean of one share a row, such as that of its positions that are wrong."""
+
+    plausible = (0.0, 1.0)
+
+    def update(self, shares: Tensor) -> None:
+        """Adds numbers between 0 and 1, of shape ``(rows,)``."""
+        self._add(shares)
+
+    @override
+    def _estimate(self) -> Estimate:
+        """The interval suits values near 0, so those near 1 are counted from there."""
+        estimate = super()._estimate()
+        if estimate.value > 0.5:
+            rows, total, squares = self.moments.tolist()
+            rest = mean_estimate(rows, rows - total, rows - 2 * total + squares, 0.0, 1.0)
+            estimate = Estimate(estimate.value, 1 - rest.high, 1 - rest.low)
+        return Estimate(*torch.tensor(estimate, dtype=torch.float64).clamp(0, 1).tolist())

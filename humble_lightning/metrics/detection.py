@@ -83,7 +83,7 @@ class DetectionAUROC(_Detection):
 
     @override
     def _rank(self, scores: Tensor, flags: Tensor) -> Estimate:
-        return auroc(scores, flags)
+        return auroc(scores, flags.bool())
 
 
 class FPRAt95(_Detection):
@@ -95,4 +95,4 @@ class FPRAt95(_Detection):
 
     @override
     def _rank(self, scores: Tensor, flags: Tensor) -> Estimate:
-        return false_positive_rate(scores, flags)
+        return false_positive_rate(scores, flags.bool())

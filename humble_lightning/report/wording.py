@@ -9,6 +9,9 @@ from typing import Any, Protocol
 #: Names for readers, in the order of the tables' columns.
 METRICS = {
     "accuracy": "Accuracy",
+    "dice": "Dice",
+    "iou": "IoU",
+    "macro_f1": "Macro F1",
     "ece": "ECE",
     "deferral": "Deferred",
     "risk": "Risk",
@@ -16,6 +19,7 @@ METRICS = {
     "nll": "NLL",
     "brier": "Brier",
     "aurc": "AURC",
+    "error_auroc": "AUROC for errors",
     "ece_equal_mass": "ECE, equal mass",
     "ece_classwise": "ECE, class-wise",
     "ece_unscaled": "ECE, no temperature",

@@ -13,7 +13,7 @@ import_parts(__name__)
 
 def task_classes() -> dict[str, type[Task]]:
     """Every task by name. Where a step fits several, the first is taken."""
-    return {name: cls for name, cls in Savable.kinds.items() if issubclass(cls, Task) and cls is not Task}
+    return {name: cls for name, cls in Savable.kinds.items() if issubclass(cls, Task) and hasattr(cls, "outputs")}
 
 
 def tasks_for(adapter: Adapter, aims: Aims | None = None, names: list[str] | None = None) -> Iterator[Task]:

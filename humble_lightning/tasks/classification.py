@@ -85,6 +85,13 @@ class Classification(Task):
         temperature = 1.0 if aims.temperature else None
         return cls(output, aims.conformal, names, temperature, ignore_index=ignore_index)
 
+    def takes(self, outputs: Tensor, target: Any) -> bool:
+        try:
+            class_indices(self.filled(target), draw_log_probs(outputs[None])[0])
+        except HumbleError:
+            return False
+        return True
+
     def explains(self, outputs: Tensor, target: Any, scored: Scored) -> bool:
         class_indices(self.filled(target), draw_log_probs(outputs[None])[0])
         own = draw_log_probs(outputs[None], self.output)[0]
@@ -133,7 +140,7 @@ class Classification(Task):
         mean = logs[0] if draws == 1 else largest + (logs - largest).exp().mean(0).log()
         mixture = {name: values.mean(0) for name, values in own.items()} | {"log_probs": mean}
         if "aleatoric" in own:
-            mixture["epistemic"] = (_entropy(mean) - mixture["aleatoric"]).clamp(min=0)
+            mixture["epistemic"] = (entropy(mean) - mixture["aleatoric"]).clamp(min=0)
         else:
             mixture["aleatoric"] = -(probs * logs).sum(2).mean(0)
             divergence = (probs * (logs - mean)).sum(2).mean(0).clamp(min=0)
@@ -152,9 +159,9 @@ class Classification(Task):
         if name == "confidence":
             # The other classes' sum: one minus the top probability would round to a tie at 0.
             log_probs = self.log_probs(mixture)
-            return (log_probs.exp() * ~_is_class(log_probs, log_probs.argmax(1))).sum(1)
+            return (log_probs.exp() * ~is_class(log_probs, log_probs.argmax(1))).sum(1)
         if name == "entropy":
-            return _entropy(self.log_probs(mixture))
+            return entropy(self.log_probs(mixture))
         return mixture["epistemic" if name == "mutual_information" else name]
 
     def predict(self, mixture: Mixture, score: Tensor, deferred: Tensor) -> ClassPrediction:
@@ -165,7 +172,7 @@ class Classification(Task):
         if self.conformal and self.set_thresholds is not None:
             label_set = (nonconformity(log_probs, self.conformal.method) <= self.set_thresholds) | invalid[:, None]
             if self.conformal.method == "aps":  # the surest inputs would otherwise get empty sets
-                label_set = label_set | _is_class(log_probs, log_probs.argmax(1))
+                label_set = label_set | is_class(log_probs, log_probs.argmax(1))
         return ClassPrediction(
             probs=probs,
             label=log_probs.argmax(1).masked_fill(invalid, -1),
@@ -222,12 +229,12 @@ class Classification(Task):
 
     def attack_goals(self, mixture: Mixture, target: Tensor) -> Iterator[Tensor]:
         log_probs = mixture["log_probs"]
-        others = log_probs.masked_fill(_is_class(log_probs, target), -math.inf)
+        others = log_probs.masked_fill(is_class(log_probs, target), -math.inf)
         yield from others.topk(min(ATTACK_GOALS, log_probs.shape[1] - 1), dim=1).indices.T
 
     def goal_loss(self, mixture: Mixture, goal: Tensor) -> Tensor:
         log_probs = self.log_probs(mixture)
-        others = log_probs.masked_fill(_is_class(log_probs, goal), -math.inf).logsumexp(1)
+        others = log_probs.masked_fill(is_class(log_probs, goal), -math.inf).logsumexp(1)
         return log_probs.gather(1, goal[:, None])[:, 0] - others
 
     def measures(self, prediction: ClassPrediction, target: Tensor) -> Measures:
@@ -263,7 +270,7 @@ class Classification(Task):
             **{name: getattr(prediction, name) for name in ("label", "confidence", "aleatoric", "epistemic")},
         }
 
-    def reliability(self, rows: Rows) -> dict[str, Any]:
+    def reliability(self, rows: Rows, metrics: dict[str, Any]) -> dict[str, Any]:
         from humble_lightning.metrics.calibration import bin_sums, equal_width_edges
 
         valid = ~rows["confidence"].isnan()
@@ -277,7 +284,7 @@ class Classification(Task):
             "axes": ["Confidence", "Accuracy"],
         }
 
-    def beats_chance(self, rows: Rows) -> bool:
+    def beats_chance(self, rows: Rows, metrics: dict[str, Any]) -> bool:
         from humble_lightning.metrics.intervals import rate_estimate
 
         total = len(rows["target"])
@@ -300,15 +307,21 @@ def draw_log_probs(outputs: Tensor, kind: str = "logits") -> Tensor:
             f"The module's output has shape {tuple(outputs.shape[1:])}, and (rows, classes) is needed: one label "
             "for each input. Choose the right part with `adapter=Adapter(output=...)`."
         )
-    values = at_least_float32(outputs if outputs.ndim == 3 else outputs.unsqueeze(2))
-    if values.shape[2] == 1:
+    values = outputs if outputs.ndim == 3 else outputs.unsqueeze(2)
+    return log_probs_of(values, kind, axis=2)
+
+
+def log_probs_of(values: Tensor, kind: str, axis: int = 1) -> Tensor:
+    """From ``logits`` or ``probs`` with the classes along ``axis``. A single value there is the second class's."""
+    values = at_least_float32(values)
+    if values.shape[axis] == 1:
         first_class = 1 - values if kind == "probs" else torch.zeros_like(values)
-        values = torch.cat([first_class, values], dim=2)
+        values = torch.cat([first_class, values], dim=axis)
     if kind == "probs":
         if not torch.compiler.is_exporting():
-            check_probabilities(values, 'output="probs" is declared, but')
+            check_probabilities(values.movedim(axis, -1), 'output="probs" is declared, but')
         values = values.clamp(min=torch.finfo(torch.float32).tiny).log()
-    return values.clamp(min=LOWEST_LOGIT).log_softmax(2)
+    return values.clamp(min=LOWEST_LOGIT).log_softmax(axis)
 
 
 def _centred(log_probs: Tensor) -> Tensor:
@@ -316,9 +329,12 @@ def _centred(log_probs: Tensor) -> Tensor:
     return (log_probs - log_probs.amax(1, keepdim=True)).clamp(min=-15)
 
 
-def _entropy(log_probs: Tensor) -> Tensor:
+def entropy(log_probs: Tensor) -> Tensor:
+    """In nats, over the second axis."""
     return -(log_probs.exp() * log_probs).sum(1)
 
 
-def _is_class(like: Tensor, label: Tensor) -> Tensor:
-    return torch.arange(like.shape[1], device=like.device) == label[:, None]
+def is_class(like: Tensor, label: Tensor) -> Tensor:
+    """Booleans shaped ``like`` a tensor of ``(rows, classes, ...)``, true at each ``label``."""
+    classes = torch.arange(like.shape[1], device=like.device)
+    return classes.reshape(-1, *[1] * (like.ndim - 2)) == label[:, None]

@@ -243,18 +243,16 @@ class Regression(Task):
 
         means = prediction.draw_means
         variances = prediction.draw_variances
-        return {
+        return self.uncertainty(prediction) | {
             "error": (prediction.mean - target).abs().mean(1),
             "mse": squared_errors(prediction.mean, target).float(),
             "nll": gaussian_losses(means, variances, target).float(),
             "quantile": torch.special.ndtr((target[:, None] - means) / variances.sqrt()).mean(1),
             "target": target,
             "mean": prediction.mean,
-            "aleatoric": prediction.aleatoric.sum(1),
-            "epistemic": prediction.epistemic.sum(1),
         }
 
-    def reliability(self, rows: Rows) -> dict[str, Any]:
+    def reliability(self, rows: Rows, metrics: dict[str, Any]) -> dict[str, Any]:
         valid = ~rows["quantile"].isnan().any(1)
         central_mass = (2 * rows["quantile"][valid] - 1).abs()
         return {
@@ -264,7 +262,7 @@ class Regression(Task):
             "axes": ["Central mass of the predicted distribution", "Share of targets inside"],
         }
 
-    def beats_chance(self, rows: Rows) -> bool:
+    def beats_chance(self, rows: Rows, metrics: dict[str, Any]) -> bool:
         target = rows["target"].double()
         constant_errors = (target - target.mean(0)).square().mean(1)
         gain = (constant_errors - rows["mse"]).nan_to_num(0)

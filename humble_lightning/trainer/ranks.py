@@ -4,12 +4,16 @@ import pickle
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from lightning.pytorch import Trainer
 from torch import Tensor, distributed
 from torch.utils.data import DistributedSampler
 
+from humble_lightning.core.adapter import Adapter
+from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.batch import Batch
 from humble_lightning.core.digests import digest
+from humble_lightning.errors import HumbleError
 from humble_lightning.trainer.loaders import sampler_of
 
 PIECE_BYTES = 2**25
@@ -54,10 +58,28 @@ class Shard:
         positions = torch.arange(self.seen, self.seen + len(batch)) * self.ranks + self.rank
         self.seen += len(batch)
         if self.total is not None:
+            if self.seen > -(-self.total // self.ranks):
+                raise HumbleError(
+                    "The data set's items give several rows each, as a graph does its nodes, so the repeats that pad "
+                    "the ranks cannot be told apart. Use one device, or Trainer(use_distributed_sampler=False)."
+                )
             return positions[positions < self.total]
         if self.ranks > 1:
             self.signature = digest([self.signature, batch.fingerprints()])
         return positions
+
+    def own_rows(self, architecture: Architecture, adapter: Adapter, batch: Any) -> tuple[Batch, Tensor]:
+        """A loader's batch, taken apart: the rows that its mask keeps and that are no repeats, and their positions."""
+        whole = architecture.batch(*adapter.split(batch, architecture.module))
+        mask = adapter.mask_of(batch)
+        if isinstance(mask, int):  # the other rows are neighbours, and no items of the data set
+            whole, _ = whole.masked(mask)
+            mask = None
+        positions = self.take(whole)
+        counted, rows = whole.masked(mask)
+        positions = F.pad(positions, (0, len(whole) - len(positions)), value=-1)[rows]
+        is_own = positions >= 0
+        return counted if is_own.all() else counted.take(is_own), positions[is_own]
 
     def gather[T](self, trainer: Trainer, value: T) -> list[T]:
         """Every rank's value. Where no sampler split the data and all ranks saw the same rows, those count once."""

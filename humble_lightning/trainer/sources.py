@@ -15,6 +15,7 @@ from humble_lightning.errors import HumbleError
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.loaders import each_loader, first_batch, random_batches, row_total, whole
 from humble_lightning.trainer.packages import is_overridden
+from humble_lightning.witness.stages import split_for
 
 COUNTED_ROWS = 100_000
 _PASS_TRAINING = "Pass training rows in the form of the test rows: UncertaintyMonitor(training=loader)."
@@ -103,23 +104,32 @@ class Sources:
         totals = [row_total(loader) or rows for loader in self.training]
         for loader, total in zip(self.training, totals, strict=True):
             wanted = math.ceil(rows * total / sum(totals))
-            yield from _up_to(wanted, self.batches(random_batches(loader, wanted)))
+            yield from _up_to(wanted, self.batches(random_batches(loader, wanted), "train"))
 
     def training_rows(self) -> int:
         """The number of training rows, over all ranks. A stream may be endless, and is counted up to a limit."""
         return sum(
-            row_total(loader) or sum(map(len, _up_to(COUNTED_ROWS, self.batches(loader)))) for loader in self.training
+            self._stated_rows(loader) or sum(map(len, _up_to(COUNTED_ROWS, self.batches(loader, "train"))))
+            for loader in self.training
         )
 
-    def batches(self, loader: Iterable[Any]) -> Iterator[Batch]:
-        """All of a loader's batches, taken apart."""
+    def batches(self, loader: Iterable[Any], stage: str = "val") -> Iterator[Batch]:
+        """All of a loader's batches, taken apart, with the rows that the stage's step scores."""
         assert self.architecture is not None
-        return map(self.architecture.split, self.transferred(loader))
+        return split_for(stage, self.architecture, self.transferred(loader))
 
     def transferred(self, loader: Iterable[Any]) -> Iterator[Any]:
         """All of a loader's batches, after the project's own transfer hooks."""
         for batch in whole(loader):
             yield internals.to_module(self.trainer, batch)
+
+    def _stated_rows(self, loader: Any) -> int | None:
+        """The length of its data set, unless each item gives many rows, as a graph does its nodes."""
+        assert self.architecture is not None
+        if self.architecture.traits.cuttable or (first := first_batch(loader)) is None:
+            return row_total(loader)
+        (batch,) = split_for("train", self.architecture, [internals.to_module(self.trainer, first)])
+        return row_total(loader) if len(batch) <= (getattr(loader, "batch_size", None) or 1) else None
 
     def _fit_loaders(self, split: str) -> list[Any]:
         if (loaders := internals.fit_loaders(self.trainer, split)) is not None:

@@ -22,7 +22,7 @@ from humble_lightning.trainer import internals
 from humble_lightning.trainer.callback import HumbleCallback
 from humble_lightning.trainer.loaders import each_loader, first_batch
 from humble_lightning.trainer.sources import Sources
-from humble_lightning.witness.finding import Finding, declared_by
+from humble_lightning.witness.finding import Finding, by_shapes, declared_by
 from humble_lightning.witness.rehearsal import rehearse
 
 # The latest finding about each module, and the Trainer that made it.
@@ -85,7 +85,7 @@ def from_any_step(trainer: Trainer, batch: Any) -> Finding:
     except HumbleError:
         if (finding := declared_test_step(trainer, batch)) is None:
             raise
-    return finding or test_step(batch) or Finding(declared(trainer))
+    return finding or test_step(batch) or Finding(by_shapes(trainer.lightning_module, declared(trainer), batch))
 
 
 def declared_test_step(trainer: Trainer, batch: Any) -> Finding | None:

@@ -9,15 +9,21 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from humble_lightning.core.adapter import Adapter
+from humble_lightning.core.adapter import STAGES, Adapter
+from humble_lightning.core.architecture import CALL_ERRORS, Architecture
+from humble_lightning.core.batch import Batch
+from humble_lightning.core.labels import IGNORED
+from humble_lightning.core.randomness import probing
 from humble_lightning.core.task import Task
 from humble_lightning.core.tensors import nearly_equal
 from humble_lightning.core.trees import Path, pick, walk
 from humble_lightning.errors import HumbleError
 from humble_lightning.tasks import task_for, tasks_for
+from humble_lightning.witness.origins import Origin, Sample, Scoring
 from humble_lightning.witness.routes import Replay, Route
+from humble_lightning.witness.selection import ignored_label, mask_key, part_of
 from humble_lightning.witness.source import adapter_line, key_of
-from humble_lightning.witness.trace import Origin, Sample, Scoring, Trace
+from humble_lightning.witness.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Finding:
         adapter = self.adapter
         task = task_for(adapter)
         shown = {name: value for name, value in adapter.settings().items() if name not in ("task", "output_kind")}
-        if shown.get("ignore_index") == -100:  # torch's default
+        if shown.get("ignore_index") == IGNORED:  # torch's default
             del shown["ignore_index"]
         settings = [f"{name}={_in_words(value)}" for name, value in shown.items()]
         details = f", with {', '.join(settings)}" if settings else ""
@@ -50,8 +56,25 @@ class Finding:
 
 
 def declared_by(module: nn.Module, adapter: Adapter) -> Adapter:
-    """``adapter``, with the kind of output that the module itself declares."""
+    """``adapter``, with the kind of output that the module itself declares. A declared mask holds for every stage."""
+    if not isinstance(adapter.mask, dict | None):
+        adapter = dataclasses.replace(adapter, mask=dict.fromkeys(STAGES, adapter.mask))
     return adapter.filled(output_kind=getattr(module, "output_kind", None))
+
+
+@torch.no_grad()
+def by_shapes(module: nn.Module, adapter: Adapter, batch: Any) -> Adapter:
+    """Where no step tells and a row has several labels, the first task that takes such outputs and targets."""
+    if adapter.task is not None:
+        return adapter
+    with suppress(*CALL_ERRORS):
+        inputs, target = adapter.split(batch, module)
+        if isinstance(target, Tensor) and target.shape[1:].numel() > 1:
+            architecture = Architecture(module, adapter)
+            with architecture.evaluating(), probing(module, target.device):
+                outputs = architecture.call({}, inputs)
+            return adapter.filled(task=next((t.kind for t in tasks_for(adapter) if t.takes(outputs, target)), None))
+    return adapter
 
 
 def witness[T](
@@ -95,6 +118,13 @@ class _Answer:
     route: Route
     task: Task
     explained: list[Scoring]
+
+    def fit(self, target: Any) -> tuple[int, bool, bool]:
+        """How much it explains; then whether the kind of loss speaks for its task, and whether the shapes do."""
+        if not self.explained:
+            return 0, False, False
+        binary = any(each.scored.binary for each in self.explained)
+        return len(self.explained), binary == self.task.independent, self.task.takes(self.route.outputs, target)
 
 
 class _Inquiry:
@@ -148,7 +178,13 @@ class _Inquiry:
             rescaled = [each for each in self.scorings if each.target.fields & self._bit(path)]
             self._stop((rescaled or self.scorings)[0], None)
         best = self._best(answers)
-        found = {"task": best.task.kind, "output_kind": best.task.output, "ignore_index": best.task.ignore_index}
+        found: dict[str, Any] = {
+            "task": best.task.kind,
+            "output_kind": best.task.output,
+            "ignore_index": best.task.ignore_index,
+        }
+        if self.declared.mask is None:
+            found["mask"] = mask_key(best.explained, self.trace, self.replay.batch, target, self._bit(path))
         adapter = best.route.adapter.filled(**found)
         if path is not None and (adapter.inputs is not None or self._usual_target(adapter) is not target):
             adapter = adapter.filled(target=key_of(path))
@@ -197,8 +233,7 @@ class _Inquiry:
         return self.replay.candidates([call for call, origin in self.calls if could_give_one(origin)], target)
 
     def _answers(self, adapter: Adapter, scorings: list[Scoring], path: Path | None, target: Any) -> Iterator[_Answer]:
-        ignored = [each.ignore_index for each in scorings if each.ignore_index is not None]
-        settings = self.declared.filled(ignore_index=next(iter(ignored), None))
+        settings = self.declared.filled(ignore_index=ignored_label(scorings, target, self._bit(path)))
         for route in self.replay.routes(adapter):
             if route.origin.fields & self._bit(path):
                 continue
@@ -208,7 +243,7 @@ class _Inquiry:
                 for task in tasks_for(settings)
                 if task.paired == route.paired
             ]
-            best = max(answers, key=lambda answer: len(answer.explained), default=None)
+            best = max(answers, key=lambda answer: answer.fit(target), default=None)
             if best is not None and best.explained:
                 yield best
 
@@ -228,6 +263,16 @@ class _Inquiry:
         if isinstance(target, Tensor) and target.shape[:1] in ((), (1,)):  # one row may have lost its axis
             outputs = outputs.reshape(1, -1) if outputs.ndim < 2 else outputs
             target = torch.atleast_1d(target)
+        if (selection := scoring.selection) is not None and (part := part_of(selection, target)) is not None:
+            if outputs.shape[:1] != target.shape[:1]:
+                return False
+            if part.rows is not None and selection.applied:
+                outputs = outputs[part.rows]
+                target = target[part.rows]
+            else:
+                mask = part.positions if part.rows is None else part.rows
+                target = Batch(None, target, size=len(target)).masked(mask)[0].target  # type: ignore[arg-type]
+                scored = dataclasses.replace(scored, counted=part.positions if selection.applied else None)
         try:
             explained = task.explains(outputs, target, scored)
             task.check_outputs(outputs, route.squashed)
@@ -263,7 +308,7 @@ class _Inquiry:
         """With nothing scored, a call is right if its last layer gives what that layer gave in the step."""
         earlier = self.earlier(self.replay.batch)
         if not self.calls:
-            return earlier or Finding(self.declared)
+            return earlier or Finding(by_shapes(self.trace.module, self.declared, self.replay.batch))
         usual = self._usual_target(self.declared)
         target = next((path for path, part in walk(self.replay.batch) if part is usual and usual is not None), None)
         outermost = [(call, origin) for call, origin in self.calls if not call.depth]
@@ -271,6 +316,7 @@ class _Inquiry:
         for adapter in (*known, *self.replay.candidates([outermost[-1][0]] if outermost else [], target)):
             for route in self.replay.routes(adapter)[:1]:
                 if route.last_sample is not None and self._was_seen(route.last_sample):
+                    adapter = by_shapes(self.trace.module, adapter, self.replay.batch)
                     return Finding(adapter, last_layer=route.last_layer)
         self._stop_at_call(target)
 
@@ -315,6 +361,13 @@ def _same_target(scoring: Scoring, target: Any, field: int) -> bool:
     theirs = scoring.scored.target
     if not isinstance(target, Tensor) or (field and not scoring.target.fields & field):
         return False
+    if (part := part_of(scoring.selection, target)) is None:
+        return False
+    if scoring.selection is not None:
+        index = part.positions if part.rows is None else part.rows
+        if not scoring.selection.applied and theirs.numel() == target.numel():
+            theirs = theirs.reshape(target.shape)[index]
+        target = target[index]
     theirs = theirs.cpu()
     target = target.cpu()
     if theirs.numel() == target.numel():
@@ -322,6 +375,6 @@ def _same_target(scoring: Scoring, target: Any, field: int) -> bool:
     if scoring.scored.expects == "ranks":  # a top-k accuracy repeats it
         return torch.equal(theirs.unique().double(), target.unique().double())
     labels, one_hot = sorted((theirs, target), key=Tensor.numel)
-    if one_hot.ndim != 2 or len(one_hot) != labels.numel():
+    if one_hot.ndim < 2 or one_hot[:, 0].numel() != labels.numel():
         return False
-    return torch.equal(one_hot.float().argmax(1), labels.flatten().long())
+    return torch.equal(one_hot.float().argmax(1).flatten(), labels.flatten().long())

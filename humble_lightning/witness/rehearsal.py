@@ -22,12 +22,12 @@ class _StepFailedError(Exception):
 
 
 def has_step(module: nn.Module, stage: str) -> bool:
-    """Whether the module has a ``validation`` or ``test`` step of its own."""
+    """Whether the module has a ``training``, ``validation`` or ``test`` step of its own."""
     return _is_own(module, f"{stage}_step")
 
 
 def rehearse(module: nn.Module, stage: str, declared: Adapter, batch: Any, **options: Any) -> Finding | None:
-    """What the module's ``validation`` or ``test`` step shows on ``batch``, or ``None`` if it cannot run here.
+    """What one of the module's steps shows on ``batch``, or ``None`` if it cannot run here.
 
     The step logs nothing, and what it changes on the module, its metrics among them, is put back. ``options`` are
     those of ``witness``.

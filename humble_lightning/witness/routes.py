@@ -15,8 +15,9 @@ from humble_lightning.core.architecture import CALL_ERRORS, Architecture
 from humble_lightning.core.randomness import random_state, set_random_state
 from humble_lightning.core.signatures import signature_of
 from humble_lightning.core.trees import Path, map_tensors, tensors_in, walk
+from humble_lightning.witness.origins import Call, Field, Operation, Origin, Returned, Sample
 from humble_lightning.witness.source import key_of
-from humble_lightning.witness.trace import Call, Field, Operation, Origin, Returned, Sample, Trace
+from humble_lightning.witness.trace import Trace
 
 # A result with more tensors than this holds hidden states, among which no mean and spread are looked for.
 MOST_PARTS = 6

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import resolve_name
 
 from humble_lightning.core.trees import Path
-from humble_lightning.witness.trace import Attribute, Field, Operation, Origin, Returned
+from humble_lightning.witness.origins import Attribute, Field, Operation, Origin, Returned
 
 # A longer expression helps nobody, and one with shared parts could grow without bound.
 LONGEST = 500
@@ -39,7 +39,7 @@ def adapter_line(predictions: list[Origin], target: Origin | Path | None, batch:
     except _UnwritableError, IndexError, RecursionError:
         body = UNKNOWN
     if isinstance(target, Origin):
-        parts["target"] = f"lambda batch: {_target_source(target, batch)}"
+        parts["target"] = f"lambda batch: {target_source(target, batch)}"
     elif target is not None:
         parts["target"] = repr(key_of(target))
     parts["forward"] = f"lambda module, x: {body}"
@@ -54,7 +54,8 @@ def access(root: str, value: Any, path: Path) -> str:
     return root + "".join(steps)
 
 
-def _target_source(target: Origin, batch: Any) -> str:
+def target_source(target: Origin, batch: Any) -> str:
+    """The source that computes a tensor from ``batch`` alone."""
     try:
         names = {path: access("batch", batch, path) for path in _Writer({}).paths(target)}
         return _bare(_Writer(names).write(target))

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +20,17 @@ from humble_lightning.core.network import sampled_entries
 from humble_lightning.core.task import Scored
 from humble_lightning.core.trees import Path, fields_of, tensors_in, walk
 from humble_lightning.core.twins import values_read
+from humble_lightning.witness.origins import (
+    Attribute,
+    Call,
+    Field,
+    Operation,
+    Origin,
+    Returned,
+    Sample,
+    Scoring,
+    Selection,
+)
 
 #: What each loss takes its first argument for.
 LOSSES: dict[Any, str | None] = {
@@ -37,91 +47,10 @@ LOSSES: dict[Any, str | None] = {
 }
 #: The operations of an accuracy or an error that is written out by hand.
 COMPARISONS = {"eq": None, "__eq__": None, "ne": None, "__ne__": None, "sub": "mean", "__rsub__": "mean"}
+BINARY_LOSSES = (F.binary_cross_entropy_with_logits, F.binary_cross_entropy)
+#: The operations by which a mask chooses among losses that are not yet reduced.
+MASKINGS = ("mul", "mul_", "__mul__", "__rmul__", "where", "masked_fill", "masked_select", "__getitem__")
 _ROUNDINGS = ("round", "floor", "ceil", "sign")
-
-
-@dataclass(frozen=True, eq=False)
-class Origin:
-    """Where a tensor came from. The three sets are bit masks, since each operation joins them.
-
-    Attributes:
-        fields: The batch's tensors that it was computed from.
-        weights: The parameters that it was computed from.
-        given: The batch's tensors that were handed to the calls behind it, whether or not those read them.
-        recipe: The last step that made it.
-        basis: For a decision such as an ``argmax``, the values that it was taken from.
-    """
-
-    fields: int = 0
-    weights: int = 0
-    given: int = 0
-    recipe: Field | Attribute | Operation | Returned | Tensor | None = None
-    basis: tuple[Tensor, Origin] | None = None
-
-
-@dataclass(frozen=True)
-class Field:
-    """A part of the batch."""
-
-    path: Path
-
-
-@dataclass(frozen=True)
-class Attribute:
-    """A tensor that the module holds."""
-
-    name: str
-
-
-@dataclass(frozen=True, eq=False)
-class Operation:
-    """A torch function. Each tensor among its arguments is replaced by its ``Origin``."""
-
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    part: Path
-    shape: torch.Size
-
-
-@dataclass(frozen=True, eq=False)
-class Call:
-    """A call of one of the module's layers, or with the name ``""``, of the module. Arguments as in ``Operation``."""
-
-    name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    depth: int
-
-
-@dataclass(frozen=True, eq=False)
-class Returned:
-    """A part of a call's result."""
-
-    call: Call
-    part: Path
-    #: The step inside the call that made it.
-    inner: Any = None
-
-
-@dataclass(frozen=True, eq=False)
-class Scoring:
-    """One comparison of a prediction with a target: by a loss, or else by a metric."""
-
-    is_loss: bool
-    scored: Scored
-    prediction: Origin
-    target: Origin
-    variance: Origin | None = None
-    ignore_index: int | None = None
-
-
-class Sample(NamedTuple):
-    """A few of the outputs of a layer with weights of its own, and the step that made them."""
-
-    layer: nn.Module
-    values: Tensor
-    recipe: Any
 
 
 class Trace(TorchFunctionMode):
@@ -144,6 +73,8 @@ class Trace(TorchFunctionMode):
         self.paths: list[Path] = []
         self._origins = WeakIdKeyDictionary()
         self._containers: dict[int, tuple[Any, Origin]] = {}
+        #: For each tensor of losses that are not yet reduced, the number of its scoring.
+        self._losses = WeakIdKeyDictionary()
         self._depth = 0
         self._given = 0
         for prefix, layer in module.named_modules():
@@ -181,7 +112,7 @@ class Trace(TorchFunctionMode):
             isolation.run_plainly(undo)
             for name, layer in self.module.named_modules():
                 if isinstance(layer, Metric):
-                    isolation.patch(undo, layer, "update", self._watched_update(layer.update))
+                    isolation.patch(undo, layer, "update", self._watched_update(layer))
                 else:
                     isolation.patch(undo, layer, "forward", self._watched_forward(plain_name(name), layer))
             with self:
@@ -191,12 +122,20 @@ class Trace(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         arguments = _flat([*args, *kwargs.values()])
+        earlier = len(self.scorings)
         if func in LOSSES:
-            variance = func is F.gaussian_nll_loss
-            self._score(arguments, True, LOSSES[func], variance=variance, ignore_index=kwargs.get("ignore_index"))
+            self._score(arguments, True, LOSSES[func], func, kwargs.get("ignore_index"))
         elif name in COMPARISONS and not self._depth:
             self._score(arguments, False, COMPARISONS[name])
         result = func(*args, **kwargs)
+        if func in LOSSES and len(self.scorings) > earlier:
+            self._losses[result] = earlier
+            self._note_mask(earlier, _flat([kwargs.get("weight")]))
+        elif losses := [self._losses[tensor] for tensor in arguments if tensor in self._losses]:
+            if isinstance(result, Tensor) and result.ndim:
+                self._losses[result] = losses[0]
+            if name in MASKINGS:
+                self._note_mask(losses[0], arguments, inverted=name == "masked_fill")
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         changed = args[0] if name == "__setitem__" else result
         parts = enumerate(changed) if isinstance(changed, tuple | list) else [(None, changed)]
@@ -207,6 +146,8 @@ class Trace(TorchFunctionMode):
                 and (in_place or not any(tensor is each for each in arguments))
             ):
                 origin = self._derived(name, arguments, tensor)
+                if name in ("__getitem__", "masked_select") and (selection := self._selection(*args[:2])):
+                    origin = dataclasses.replace(origin, selection=selection)
                 part = () if position is None else (position,)
                 recipe = Operation(func, self._described(args), self._described(kwargs), part, tensor.shape)
                 self._origins[tensor] = dataclasses.replace(origin, recipe=recipe)
@@ -221,7 +162,31 @@ class Trace(TorchFunctionMode):
             tensor, origin = predicted[0]
             decides = tensor.is_floating_point() and (not result.is_floating_point() or name in _ROUNDINGS)
             basis = origin.basis or ((tensor, origin) if decides else None)
-        return dataclasses.replace(_joined(origins), basis=basis)
+        selection = None if predicted else next(filter(None, (origin.selection for origin in origins)), None)
+        return dataclasses.replace(_joined(origins), basis=basis, selection=selection)
+
+    def _selection(self, source: Tensor, index: Any = None) -> Selection | None:
+        if not self._is_data(source):
+            return None
+        if isinstance(index, slice) and index.start is index.step is None and isinstance(index.stop, int):
+            return Selection(index.stop, Origin())
+        if isinstance(index, Tensor) and index.ndim and not self.origin(index).weights:
+            return Selection(index.clone(), self.origin(index))
+        return None
+
+    def _is_data(self, tensor: Tensor) -> bool:
+        origin = self.origin(tensor)
+        return bool(origin.fields and not origin.weights)
+
+    def _note_mask(self, number: int, tensors: list[Tensor], inverted: bool = False) -> None:
+        """Weights of rows are no mask unless they leave some out."""
+        for mask in filter(self._is_data, tensors if number < len(self.scorings) else ()):
+            scoring = self.scorings[number]
+            is_on_positions = mask.numel() == scoring.scored.target.numel() and mask.shape[1:].numel() > 1
+            telling = mask.dtype == torch.bool or is_on_positions or not mask.all()
+            if scoring.selection is None and telling and ((mask == 0) | (mask == 1)).all():
+                selection = Selection((mask == 0) if inverted else (mask != 0), self.origin(mask), applied=False)
+                self.scorings[number] = dataclasses.replace(scoring, selection=selection)
 
     def _described(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -239,7 +204,7 @@ class Trace(TorchFunctionMode):
         arguments: list[Tensor],
         is_loss: bool,
         expects: str | None,
-        variance: bool = False,
+        loss: Any = None,
         ignore_index: int | None = None,
     ) -> None:
         pairs = [(tensor, self.origin(tensor)) for tensor in arguments]
@@ -252,18 +217,24 @@ class Trace(TorchFunctionMode):
             values, origin = origin.basis
             expects = "ranks"
         target, target_origin = targets[0]
-        spreads = [pair for pair in pairs if variance and pair[1].weights][1:]
+        spreads = [pair for pair in pairs if loss is F.gaussian_nll_loss and pair[1].weights][1:]
         spread, spread_origin = spreads[0] if spreads else (None, None)
         copies = [tensor if tensor is None else tensor.detach().clone() for tensor in (values, target, spread)]
-        scored = Scored(copies[0], copies[1], expects, copies[2])  # type: ignore[arg-type]
+        scored = Scored(copies[0], copies[1], expects, copies[2], loss in BINARY_LOSSES)  # type: ignore[arg-type]
         origin = dataclasses.replace(origin, given=origin.given | self._given)
-        self.scorings.append(Scoring(is_loss, scored, origin, target_origin, spread_origin, ignore_index))
+        if (selection := target_origin.selection) is not None:  # a mask is no part of what it picks from
+            mask = selection.origin.fields
+            origin = dataclasses.replace(origin, fields=origin.fields & ~mask or origin.fields)
+            target_origin = dataclasses.replace(target_origin, fields=target_origin.fields & ~mask or mask)
+        self.scorings.append(Scoring(is_loss, scored, origin, target_origin, spread_origin, ignore_index, selection))
 
-    def _watched_update(self, update: Callable[..., Any]) -> Callable[..., Any]:
+    def _watched_update(self, metric: Metric) -> Callable[..., Any]:
+        update = metric.update
+
         @functools.wraps(update)
         def watched(*args: Any, **kwargs: Any) -> Any:
             with torch._C.DisableTorchFunction():
-                self._score(_flat([*args, *kwargs.values()]), False, None)
+                self._score(_flat([*args, *kwargs.values()]), False, None, ignore_index=_ignored_by(metric))
                 return update(*args, **kwargs)
 
         return watched
@@ -291,7 +262,7 @@ class Trace(TorchFunctionMode):
                 self._note_result(call, layer, handed, result)
                 is_scalar = isinstance(result, Tensor) and not result.ndim
                 if is_scalar and not self._depth and next(layer.parameters(), None) is None:
-                    self._note_loss_module(arguments, earlier)
+                    self._note_loss_module(layer, arguments, earlier)
             return result
 
         return watched
@@ -313,11 +284,11 @@ class Trace(TorchFunctionMode):
         if next(layer.parameters(recurse=False), None) is not None or hasattr(layer, "parametrizations"):
             self.samples.append(Sample(layer, sampled_entries(tensors_in(result)[:1]), self.origin(result).recipe))
 
-    def _note_loss_module(self, arguments: list[Tensor], earlier: int) -> None:
+    def _note_loss_module(self, layer: nn.Module, arguments: list[Tensor], earlier: int) -> None:
         """What it was given is what was scored. A known loss inside tells more, if it got the same values."""
         inner = self.scorings[earlier:]
         del self.scorings[earlier:]
-        self._score(arguments, True, None)
+        self._score(arguments, True, None, ignore_index=_ignored_by(layer))
         if len(self.scorings) == earlier:
             self.scorings += inner
             return
@@ -325,7 +296,17 @@ class Trace(TorchFunctionMode):
         if same := [scoring for scoring in inner if torch.equal(scoring.scored.values.flatten(), outer)]:
             target = self.scorings[-1].scored.target
             scored = dataclasses.replace(same[0].scored, target=target)
-            self.scorings[-1] = dataclasses.replace(same[0], scored=scored, target=self.scorings[-1].target)
+            selection = self.scorings[-1].selection or same[0].selection
+            origin = self.scorings[-1].target
+            self.scorings[-1] = dataclasses.replace(same[0], scored=scored, target=origin, selection=selection)
+        elif selection := next(filter(None, (scoring.selection for scoring in inner)), None):
+            own = self.scorings[-1].selection or dataclasses.replace(selection, applied=False)
+            self.scorings[-1] = dataclasses.replace(self.scorings[-1], selection=own)
+
+
+def _ignored_by(layer: nn.Module) -> int | None:
+    label = getattr(layer, "ignore_index", None)
+    return label if isinstance(label, int) else None
 
 
 def _joined(origins: list[Origin]) -> Origin:

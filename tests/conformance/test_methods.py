@@ -17,7 +17,7 @@ from humble_lightning import (
     Variational,
 )
 from humble_lightning.conformance import CASES, check_method
-from humble_lightning.conformance.cases import PROBLEMS
+from humble_lightning.conformance.cases import BATCHES, PROBLEMS
 from humble_lightning.tasks import task_classes
 from tests.helpers import monitor, trainer
 
@@ -43,11 +43,11 @@ METHODS = {
 
 
 def pairs():
-    """The quick run gives each method every task and every kind of batch once, and the slow run all other pairs."""
+    """The quick run gives each method every problem and kind of batch, and the slow run all other pairs."""
     for offset, name in enumerate(METHODS):
         for number, case in enumerate(CASES):
             problem, batches = divmod(number, 4)
-            quick = (problem + offset) % 4 == batches
+            quick = (problem + offset) % 4 == batches if case.batches in BATCHES else (number + offset) % 3 == 0
             yield pytest.param(name, case, id=f"{name}-{case}", marks=() if quick else pytest.mark.slow)
 
 
@@ -65,7 +65,8 @@ def test_the_cases_cover_every_task_and_each_is_found_from_its_step():
         found.setdefault(case.problem, set()).add((watch.predictor.task.kind, watch.predictor.task.output))
     assert found.keys() == PROBLEMS.keys()
     assert found["mean_logvar"] == {("regression", "mean_logvar")}
-    assert found["one_logit"] == {("classification", "logits")}
+    assert found["one_logit"] == {("classification", "logits"), ("segmentation", "logits")}
+    assert found["labels"] == {("multilabel", "logits")}
     assert {kind for tasks in found.values() for kind, _ in tasks} == task_classes().keys()
 
 

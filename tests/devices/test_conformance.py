@@ -6,8 +6,10 @@ from humble_lightning.conformance import CASES, check_method, check_setup
 from tests.conformance.test_methods import METHODS
 from tests.conformance.test_setups import DEFAULTS
 
-#: Those that copy, move, convert or make weights.
-SETUPS = ["bf16_true", "64_true", "weight_averaging", "pruning", "best_checkpoint", "lazy_layers", "parametrized"]
+#: Those that copy, move or convert weights.
+SETUPS = ["bf16_true", "64_true", "best_checkpoint", "parametrized"]
+#: The simulated device has no autocast, and cannot take over a CPU tensor's data as these do.
+ON_CUDA_ALONE = ["16_mixed", "bf16_mixed", "weight_averaging", "pruning", "lazy_layers"]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -23,7 +25,7 @@ def test_a_way_of_training_works(method, setup, accelerator):
 
 
 @pytest.mark.only_on("cuda")
-@pytest.mark.parametrize("setup", ["16_mixed", "bf16_mixed"])
+@pytest.mark.parametrize("setup", ON_CUDA_ALONE)
 @pytest.mark.parametrize("method", DEFAULTS)
-def test_mixed_precision_works(method, setup):
+def test_a_way_of_training_works_on_cuda(method, setup):
     assert check_setup(DEFAULTS[method], setup, "cuda") is None

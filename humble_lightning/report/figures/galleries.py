@@ -19,6 +19,7 @@ ROWS = 3
 CELL_HEIGHT = 1.2
 HALF_WIDTH = 0.3
 HALF_HEIGHT = 0.38
+STRIP_SCALE = 3.15
 LONGEST_LINE = 19
 
 
@@ -34,24 +35,27 @@ def gallery(results: Results, name: str) -> Figure | None:
     figure = Figure(figsize=SIZE)
     axes = figure.add_axes((0.02, 0.0, 0.96, 0.91))
     axes.set_title(GALLERIES.get(name) or wording.readable(name), y=1.01)
-    for number, (caption, image) in enumerate(images):
-        row, column = divmod(number, COLUMNS)
-        centre = column + 0.5
+    # Several pictures side by side take the room of two cells.
+    _, height, width = images[0][1].shape
+    cells = 2 if width >= 3 * height else 1
+    for number, (caption, image) in enumerate(images[: COLUMNS * ROWS // cells]):
+        row, column = divmod(number * cells, COLUMNS)
+        centre = column + cells / 2
         top = row * CELL_HEIGHT
-        _draw_image(axes, image, centre, top + 0.4)
-        text = "\n".join(map(_shortened, caption.splitlines()))
+        _draw_image(axes, image, centre, top + 0.4, 1 if cells == 1 else STRIP_SCALE)
+        text = "\n".join(_shortened(line) if cells == 1 else line for line in caption.splitlines())
         axes.text(centre, top + 0.82, text, ha="center", va="top", fontsize=7)
     axes.set(xlim=(0, COLUMNS), ylim=(ROWS * CELL_HEIGHT, 0))
     axes.set_axis_off()
     return figure
 
 
-def _draw_image(axes: Axes, image: Tensor, x: float, y: float) -> None:
+def _draw_image(axes: Axes, image: Tensor, x: float, y: float, scale: float) -> None:
     """Centred on the point, in its own proportions."""
     pixels = image.expand(3, -1, -1).permute(1, 2, 0).clamp(0, 1).numpy()
     height, width, _ = pixels.shape
-    half_width = HALF_WIDTH * width / max(height, width)
-    half_height = HALF_HEIGHT * height / max(height, width)
+    half_width = scale * HALF_WIDTH * width / max(height, width)
+    half_height = scale * HALF_HEIGHT * height / max(height, width)
     extent = (x - half_width, x + half_width, y + half_height, y - half_height)
     axes.imshow(pixels, extent=extent, aspect="auto", interpolation="nearest")
 

@@ -35,6 +35,8 @@ def reliability(results: Results) -> Figure | None:
         return None
     estimates = [rate_estimate(hits, rows) for hits, rows in zip(curve["hits"], curve["rows"], strict=True)]
     observed, low, high = np.array(estimates).T
+    low = np.array(curve.get("low", low))
+    high = np.array(curve.get("high", high))
     reach = np.abs([observed - low, high - observed])
 
     figure, axes = single_panel("Reliability: 95% intervals, row counts, and the ideal", *curve["axes"])
@@ -165,9 +167,13 @@ def uncertainty_split(results: Results) -> Figure | None:
 
     if "ood" in results.rows:
         scatter(_scatter_sample(results.rows["ood"]), slice(None), "Unfamiliar", COLOURS["ood"])
-    wrong = clean["wrong"].bool()
-    scatter(clean, ~wrong, "Right", COLOURS["clean"])
-    scatter(clean, wrong, "Wrong", COLOURS["pgd"])
+    wrong = clean["wrong"]
+    labels = ("Right", "Wrong")
+    if wrong.is_floating_point():
+        wrong = wrong > wrong.mean()
+        labels = ("Fewer errors than average", "More")
+    scatter(clean, ~wrong, labels[0], COLOURS["clean"])
+    scatter(clean, wrong, labels[1], COLOURS["pgd"])
     axes.legend(markerscale=3)
     return figure
 
