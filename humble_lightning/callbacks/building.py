@@ -13,6 +13,7 @@ from torch import Tensor
 from humble_lightning.callbacks.method import Context, Method, compose, methods_of
 from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.digests import digest
+from humble_lightning.core.draws import NetworkDraws
 from humble_lightning.core.network import Network, samples_differ, weight_sample
 from humble_lightning.core.predictor import Predictor, Score
 from humble_lightning.core.randomness import own_randomness
@@ -116,6 +117,8 @@ def _calibrated(subject: Subject, sources: Sources, monitor: Any) -> Predictor:
     task = task_for(subject.finding.adapter, aims)
     inputs = architecture.split(first).inputs
     outputs = inspect_network(architecture, task, inputs, network.weights)
+    if architecture.traits.writes_weights:  # the module's own steps would change those that it shares
+        NetworkDraws(network).stop_sharing()
     if names is None:
         names, unfitting = fitting_names(sources.owner, sources.calibration, record.classes, task.name_count(outputs))
         notes += unfitting

@@ -1,5 +1,6 @@
 """A user's module used for its code alone: run with given weights, and left exactly as it was."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -43,6 +44,7 @@ class Traits:
         rank: The number of axes of its outputs.
         padding: What marks the padding of its sequences, if it has any.
         growth: How many outputs it gives for each number of its first input.
+        writes_weights: Whether a call changes weights in place, as when it merges an adapter. It then gets copies.
     """
 
     cuttable: bool = True
@@ -50,6 +52,7 @@ class Traits:
     rank: int | None = None
     padding: Padding | None = None
     growth: float = 0.0
+    writes_weights: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "padding", self.padding and Padding(*self.padding))
@@ -150,6 +153,8 @@ class Architecture:
         exporting = torch.compiler.is_exporting()
         if self.traits.needs_two_rows and not exporting and shared_length(inputs) == 1:
             return self.call(weights, take_rows(inputs, [0, 0]))[:1]
+        if self.traits.writes_weights:
+            weights = {name: tensor.clone() for name, tensor in weights.items()}
         placed = {place: tensor for name, tensor in weights.items() for place in self._places[name]}
         flags = self._evaluation_flags if weights else []
         with isolation.preserved(self._state), ExitStack() as undo:
@@ -194,6 +199,11 @@ class Architecture:
         self.traits = Traits()
         length = shared_length(inputs)
         with self.evaluating():
+            if weights:
+                with isolation.SkipWrites(weights.values()) as writes:
+                    if not length or attempt([0, 0]) is None:
+                        attempt(None)
+                self.traits = Traits(writes_weights=writes.found)
             # The last row too: cut from the nodes of several graphs, it gives more rows than were asked for.
             three = attempt([0, length - 1, length - 1]) if length else None
             two = attempt([0, 0]) if _has_rows(three, 3) else None
@@ -202,9 +212,10 @@ class Architecture:
                 single_works = one is not None and nearly_equal(one, two[:1])
                 padding = find_padding(self.module, inputs, self.adapter.signature(self.module).names)
                 growth = two[0].numel() * length / max(1, tensors_in(inputs)[0].numel())  # type: ignore[operator]
-                self.traits = Traits(needs_two_rows=not single_works, rank=two.ndim, padding=padding, growth=growth)
+                found = {"needs_two_rows": not single_works, "rank": two.ndim, "padding": padding, "growth": growth}
             else:
-                self.traits = Traits(cuttable=False, rank=max(1, self.first_call(weights or {}, inputs).ndim))
+                found = {"cuttable": False, "rank": max(1, self.first_call(weights or {}, inputs).ndim)}
+        self.traits = dataclasses.replace(self.traits, **found)  # type: ignore[arg-type]
 
     def first_call(self, weights: Mapping[str, Tensor], inputs: Inputs) -> Tensor:
         """A ``call`` whose failure is put down to the way of calling."""

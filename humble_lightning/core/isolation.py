@@ -113,6 +113,33 @@ class KeepGradients(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class SkipWrites(TorchFunctionMode):
+    """Leaves out every operation that would change one of these weights in place. ``found`` says if there was one."""
+
+    def __init__(self, weights: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self.memory = {_memory_of(weight) for weight in weights} - {None}
+        self.found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_write(func) and args and _memory_of(args[0]) in self.memory:
+            self.found = True
+            return None if func.__name__.startswith("__set") else args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _memory_of(value: Any) -> int | None:
+    plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided and value.numel()
+    return value.untyped_storage().data_ptr() if plain else None
+
+
+def _is_write(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    if name == "__set__":
+        return func.__self__.__name__ != "requires_grad"
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
+
+
 def switching_layers(module: nn.Module) -> list[nn.Module]:
     """The innermost layers whose ``train()`` or ``eval()`` changes weights, as when an adapter is merged."""
     found: list[nn.Module] = []
@@ -134,7 +161,7 @@ class _ForbidWrites(TorchFunctionMode):
             return args[0]
         if name == "__set__" and func.__self__.__name__ == "requires_grad":
             return None
-        if name in ("__set__", "__setitem__") or (name.endswith("_") and not name.endswith("__")):
+        if _is_write(func):
             raise _WriteAttemptedError
         return func(*args, **(kwargs or {}))
 

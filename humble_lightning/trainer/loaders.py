@@ -33,10 +33,10 @@ def first_batch(loader: Any) -> Any:
     """Without starting workers or using up a stream. ``None`` where that cannot be done."""
     if isinstance(loader, list | tuple):
         return next(iter(loader), None)
-    if not _has_batches(loader):
+    if not _is_indexed(loader):
         return None
     states = [(generator, generator.get_state()) for generator in generators_of(loader)]
-    batches = list(itertools.islice(loader.batch_sampler, 1))
+    batches = list(itertools.islice(_batch_indices(loader), 1))
     for generator, state in states:
         generator.set_state(state)
     return next(iter(_with_batches(loader, batches)), None)
@@ -65,7 +65,7 @@ def unshard(sampler: Any, seed: int = 0) -> None:
 def whole(loader: Any) -> Iterable[Any]:
     """All of a loader's rows, even if the user split them between ranks."""
     sampler = sampler_of(loader)
-    if not isinstance(sampler, DistributedSampler) or not _has_batches(loader):
+    if not isinstance(sampler, DistributedSampler) or not _is_indexed(loader) or loader.batch_sampler is None:
         return loader
     unshard(sampler := copy.copy(sampler))
     return _with_batches(loader, _in_batches(list(sampler), loader.batch_size or 32))
@@ -73,12 +73,12 @@ def whole(loader: Any) -> Iterable[Any]:
 
 def random_batches(loader: Any, rows: int) -> Iterable[Any]:
     """About ``rows`` rows in a random order, since a loader that does not shuffle may be sorted by class."""
-    if not _has_batches(loader):
+    if not _is_indexed(loader):
         return loader
-    if loader.batch_size is None:  # a sampler of the user's own forms the batches
-        batches = list(loader.batch_sampler)
+    if loader.batch_size is None:  # a sampler of the user's own forms the batches, or each item is one
+        batches = list(_batch_indices(loader))
         batches = [batches[index] for index in torch.randperm(len(batches)).tolist()]
-        seen = itertools.accumulate(map(len, batches), initial=0)
+        seen = itertools.accumulate((len(batch) if isinstance(batch, Sized) else 1 for batch in batches), initial=0)
         return _with_batches(loader, [batch for batch, before in zip(batches, seen, strict=False) if before < rows])
     sampler = loader.sampler
     everything = isinstance(sampler, DistributedSampler | SequentialSampler)
@@ -113,20 +113,27 @@ def base_dataset(loader: Any, indices: Iterable[int] = ()) -> tuple[Any, list[in
     return dataset, indices
 
 
-def _has_batches(loader: Any) -> bool:
+def _is_indexed(loader: Any) -> bool:
     plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    return plain and loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
+    return plain and not isinstance(loader.dataset, IterableDataset)
+
+
+def _batch_indices(loader: DataLoader) -> Iterable[Any]:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
 def _in_batches(indices: list[int], size: int) -> list[list[int]]:
     return list(map(list, itertools.batched(indices, size, strict=False)))
 
 
-def _with_batches(loader: DataLoader, batches: list[list[int]]) -> DataLoader:
+def _with_batches(loader: DataLoader, batches: list[Any]) -> DataLoader:
     workers = loader.num_workers if len(batches) > 1 else 0
+    order: dict[str, Any] = {"batch_sampler": batches}
+    if loader.batch_sampler is None:
+        order = {"sampler": batches, "batch_size": None}
     return DataLoader(
         loader.dataset,
-        batch_sampler=batches,
+        **order,
         collate_fn=loader.collate_fn,
         num_workers=workers,
         multiprocessing_context=loader.multiprocessing_context if workers else None,

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from humble_lightning.core.adapter import STAGES, Adapter
 from humble_lightning.core.architecture import CALL_ERRORS, Architecture
-from humble_lightning.core.batch import Batch
 from humble_lightning.core.labels import IGNORED
 from humble_lightning.core.randomness import probing
 from humble_lightning.core.task import Task
@@ -21,7 +20,7 @@ from humble_lightning.errors import HumbleError
 from humble_lightning.tasks import task_for, tasks_for
 from humble_lightning.witness.origins import Origin, Sample, Scoring
 from humble_lightning.witness.routes import Replay, Route
-from humble_lightning.witness.selection import ignored_label, mask_key, part_of
+from humble_lightning.witness.selection import as_selected, ignored_label, mask_key, part_of
 from humble_lightning.witness.source import adapter_line, key_of
 from humble_lightning.witness.trace import Trace
 
@@ -263,22 +262,17 @@ class _Inquiry:
         if isinstance(target, Tensor) and target.shape[:1] in ((), (1,)):  # one row may have lost its axis
             outputs = outputs.reshape(1, -1) if outputs.ndim < 2 else outputs
             target = torch.atleast_1d(target)
-        if (selection := scoring.selection) is not None and (part := part_of(selection, target)) is not None:
+        if scoring.selection is not None:
             if outputs.shape[:1] != target.shape[:1]:
                 return False
-            if part.rows is not None and selection.applied:
-                outputs = outputs[part.rows]
-                target = target[part.rows]
-            else:
-                mask = part.positions if part.rows is None else part.rows
-                target = Batch(None, target, size=len(target)).masked(mask)[0].target  # type: ignore[arg-type]
-                scored = dataclasses.replace(scored, counted=part.positions if selection.applied else None)
+            outputs, target, scored = as_selected(scoring.selection, outputs, target, scored)
         try:
             explained = task.explains(outputs, target, scored)
             task.check_outputs(outputs, route.squashed)
             return explained
         except HumbleError as error:
-            if scored.values.numel() == outputs.numel() and nearly_equal(scored.values.flatten(), outputs.flatten()):
+            is_usual = self.declared.output_kind or task.output == task.outputs[0]
+            if is_usual and nearly_equal(scored.values.flatten(), outputs.flatten()):
                 self.refusals.setdefault(task.kind, error)
             return False
 

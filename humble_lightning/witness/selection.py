@@ -1,13 +1,15 @@
 """Which rows or positions of the target a step scores, and how the batch tells them."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from humble_lightning.core.batch import marked_rows
+from humble_lightning.core.batch import Batch, marked_rows
 from humble_lightning.core.labels import IGNORED
+from humble_lightning.core.task import Scored
 from humble_lightning.core.trees import Path, pick, walk
 from humble_lightning.errors import HumbleError
 from humble_lightning.witness.origins import Operation, Origin, Scoring, Selection
@@ -37,6 +39,18 @@ def part_of(selection: Selection | None, target: Tensor) -> Part | None:
     if values.numel() == len(target):
         return Part(rows=values.flatten() != 0)
     return Part(positions=values.reshape(target.shape) != 0) if values.numel() == target.numel() else None
+
+
+def as_selected(selection: Selection, outputs: Tensor, target: Tensor, scored: Scored) -> tuple[Tensor, Tensor, Scored]:
+    """The outputs and the target that a scoring's values belong to. What is left out may hold any label."""
+    part = part_of(selection, target)
+    assert part is not None
+    # A decision is traced back to the outputs that it was taken from, which may be those before the selection.
+    is_whole = not selection.applied or (scored.expects == "ranks" and scored.values.numel() == outputs.numel())
+    if part.rows is not None and not is_whole:
+        return outputs[part.rows], target[part.rows], scored
+    masked, _ = Batch(None, target, size=len(target)).masked(selection.values)
+    return outputs, masked.target, dataclasses.replace(scored, counted=None if is_whole else part.positions)
 
 
 def ignored_label(scorings: list[Scoring], target: Any, field: int) -> int | None:

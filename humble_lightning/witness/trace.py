@@ -81,8 +81,7 @@ class Trace(TorchFunctionMode):
             for name, value in (vars(layer) | layer._buffers).items():
                 if isinstance(value, Tensor):
                     self._origins[value] = Origin(recipe=Attribute(plain_name(f"{prefix}.{name}".lstrip("."))))
-        for number, (name, weight) in enumerate(module.named_parameters()):
-            self._origins[weight] = Origin(weights=1 << number, recipe=Attribute(plain_name(name)))
+        self._bits: dict[str, int] = {}
 
     def add_batch(self, batch: Any) -> None:
         """Notes a batch's parts. A copy of the batch may be added too."""
@@ -108,6 +107,10 @@ class Trace(TorchFunctionMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Records what runs inside. Methods are wrapped, since a hook misses a direct call of ``forward``."""
+        # By name and each time, since some layers put new parameters in place of their own in every call.
+        for name, weight in self.module.named_parameters():
+            bit = self._bits.setdefault(name, 1 << len(self._bits))
+            self._origins[weight] = Origin(weights=bit, recipe=Attribute(plain_name(name)))
         with ExitStack() as undo:
             isolation.run_plainly(undo)
             for name, layer in self.module.named_modules():

@@ -13,7 +13,7 @@ from humble_lightning import DeepEnsemble, Laplace
 from tests.helpers import Data, blobs, fit_and_test
 from tests.projects import checks
 
-IMAGES = {"shape": (3, 8, 8), "noise": 0.45}
+IMAGES = {"shape": (3, 8, 8), "noise": 0.38}
 
 
 class Classifier(L.LightningModule):
