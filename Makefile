@@ -35,6 +35,7 @@ bench: pinned-python .venv-bench/with-peers
 	.venv-bench/bin/python benchmarks/peers.py $(if $(DATA),--data $(DATA))
 	.venv-bench/bin/python benchmarks/width.py
 	.venv-bench/bin/python benchmarks/tables.py
+	.venv-bench/bin/python benchmarks/segmentation.py
 
 gpu-check: pinned-python .venv-bench/with-peers
 	.venv-bench/bin/python benchmarks/gpu.py $(if $(DATA),--data $(DATA))

@@ -29,9 +29,11 @@ def nearly_equal(first: Tensor, second: Tensor) -> bool:
     else:
         tolerance = 1e-2
     # In pieces, since maps of pixels are large.
-    pieces = [tensor.detach().cpu().flatten().split(PIECE) for tensor in (first, second)]
-    scale = max((float(piece.double().nan_to_num(0, 0, 0).abs().max()) for piece in pieces[1] if len(piece)), default=0)
+    pieces = [tensor.detach().cpu().flatten().split(PIECE) if tensor.numel() else () for tensor in (first, second)]
+    scale = max((float(piece.double().nan_to_num(0, 0, 0).abs().max()) for piece in pieces[1]), default=0)
+    slack = tolerance * scale + 1e-7
     return all(
-        torch.allclose(one.double(), other.double(), rtol=0, atol=tolerance * scale + 1e-7, equal_nan=True)
+        (one.double() - other.double()).abs().max() <= slack
+        or torch.allclose(one.double(), other.double(), rtol=0, atol=slack, equal_nan=True)
         for one, other in zip(*pieces, strict=True)
     )

@@ -108,11 +108,12 @@ def join_alike(parts: Iterable[Rows]) -> Iterator[Rows]:
 
 
 def add_rows(parts: Iterable[Rows]) -> Rows:
-    """Sums tensors of the same name, holding one part at a time."""
+    """Sums tensors of the same name, holding one part at a time. Without gradients, in the first part's memory."""
     remaining = iter(parts)
     total = next(remaining)
     for part in remaining:
-        total = {key: values + part[key] for key, values in total.items()}
+        add = torch.add if any(values.requires_grad for values in total.values()) else Tensor.add_
+        total = {key: add(values, part[key]) for key, values in total.items()}
     return total
 
 

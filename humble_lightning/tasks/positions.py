@@ -25,7 +25,9 @@ from humble_lightning.core.labels import IGNORED, position_classes
 from humble_lightning.core.task import Measures, Mixture, Scored, Task
 from humble_lightning.core.trees import Inputs, Rows
 from humble_lightning.errors import HumbleError
-from humble_lightning.tasks.classification import Classification, entropy, is_class, log_probs_of
+from humble_lightning.tasks import pooling
+from humble_lightning.tasks.classification import Classification, is_class
+from humble_lightning.tasks.pooling import row_means
 
 #: How many positions of a step's prediction are compared with the network's.
 PROBED_POSITIONS = 4096
@@ -165,14 +167,14 @@ class PositionTask(Task):
         if draws.own_names:
             return super().pool(draws, inputs, score)
         sums = draws.summed(inputs, functools.partial(self._terms, draws.count, score))
-        return self._pooled(sums, draws.count, score, self.real_positions(draws, inputs, sums["aleatoric"].shape))
+        return pooling.pooled(sums, draws.count, score, self.real_positions(draws, inputs, sums["aleatoric"].shape))
 
     def real_positions(self, draws: Draws, inputs: Inputs, shape: torch.Size) -> Tensor | None:
         """Which positions are no padding, or ``None`` for all."""
         return None
 
     def mix(self, outputs: Tensor, own: dict[str, Tensor], score: str | None) -> Mixture:
-        pooled = self._pooled(self._terms(len(outputs), score, outputs), len(outputs), score, None)
+        pooled = pooling.pooled(self._terms(len(outputs), score, outputs), len(outputs), score, None)
         return {name: values.mean(0) for name, values in own.items()} | pooled
 
     def log_probs(self, log_probs: Tensor) -> Tensor:
@@ -339,49 +341,8 @@ class PositionTask(Task):
         return position_classes(self.classes_second(target) if one_hot else target, like, self.ignore_index)
 
     def _terms(self, count: int, score: str | None, outputs: Tensor) -> Rows:
-        draws = outputs.shape[0]
-        logs = log_probs_of(self.classes_second(outputs.flatten(0, 1)), self.output).unflatten(0, (draws, -1))
-        probs = logs.exp()
-        terms = {"aleatoric": -(probs * logs).sum(2).sum(0)}
-        if count == 1:
-            return terms | {"log_probs": logs[0]}
-        terms["probs"] = probs[0] if draws == 1 else probs.sum(0)
-        if score == "variance":
-            terms["squares"] = probs.square().sum(0)
-        return terms
-
-    def _pooled(self, sums: Rows, count: int, score: str | None, real: Tensor | None) -> Mixture:
-        aleatoric = sums["aleatoric"] / count
-        if count == 1:
-            log_probs = sums["log_probs"]
-            total = aleatoric
-            epistemic = torch.full_like(aleatoric, math.nan)
-        else:
-            log_probs = (sums["probs"] / count).clamp(min=torch.finfo(torch.float32).tiny).log()
-            total = entropy(log_probs)
-            epistemic = (total - aleatoric).clamp(min=0)
-        top, label = log_probs.max(1)
-        if score == "variance":
-            scores = ((sums["squares"] - sums["probs"].square() / count) / (count - 1)).amax(1).clamp(min=0)
-        else:
-            scores = {"entropy": total, "mutual_information": epistemic}.get(score or "", 1 - top.exp())
-        invalid = aleatoric.isnan()
-        mixture = {
-            "log_probs": log_probs,
-            "label": label.masked_fill(invalid, -1),
-            "aleatoric": aleatoric,
-            "epistemic": epistemic,
-            "score": row_means(scores.masked_fill(invalid, math.nan), real),
-        }
-        return mixture if real is None else mixture | {"real": real}
-
-
-def row_means(values: Tensor, counted: Tensor | None) -> Tensor:
-    """Each row's mean over the positions that count, which is 0 if none does."""
-    values = values.flatten(1) if values.is_floating_point() else values.flatten(1).float()
-    if counted is None:
-        return values.mean(1)
-    return values.where(counted.flatten(1), 0).sum(1) / counted.flatten(1).sum(1).clamp(min=1)
+        values = self.classes_second(outputs.flatten(0, 1)).unflatten(0, (outputs.shape[0], -1))
+        return pooling.terms(values, self.output, count, score)
 
 
 def _of_class(values: Tensor, classes: Tensor) -> Tensor:

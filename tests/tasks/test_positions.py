@@ -19,6 +19,7 @@ from humble_lightning.core import architecture
 from humble_lightning.core.trees import tensors_in
 from humble_lightning.evaluation.evaluator import Evaluator
 from humble_lightning.report.figures import all_figures, reliability
+from humble_lightning.tasks import pooling
 from tests.helpers import read_csv, trainer
 from tests.tasks.dense import Given, batches, drawn, hidden, under_test
 
@@ -104,11 +105,14 @@ def test_figures_are_over_the_labelled_positions(name):
 @pytest.mark.parametrize("name", ["segmentation", "tokens"])
 def test_the_uncertainty_at_each_position_is_that_of_the_draws(name, monkeypatch):
     make, step, classes_last = TASKS[name]
+    if name == "segmentation":
+        make = functools.partial(pixels, space=(9, 10))  # more than one slab
     predictor = under_test(Given(step), make, MCDropout(6)).predictor
     logits = make(3)[0]
     probs = torch.stack([classes_last(each) for each in predictor.draws(logits)]).softmax(-1)
     aleatoric = torch.special.entr(probs).sum(-1).mean(0)
     monkeypatch.setitem(H.core.draws.ACTIVATION_LIMIT, "cpu", 1)  # one row and one draw at a time
+    monkeypatch.setattr(pooling, "SLAB", 1)
     answer = predictor(logits)
     torch.testing.assert_close(classes_last(answer.probs), probs.mean(0))
     torch.testing.assert_close(answer.aleatoric, aleatoric)
