@@ -21,23 +21,29 @@ class Normalise(nn.Module):
         channels: The images' channels.
         mean: One entry for each channel. CIFAR-10's by default, or their average with other than three channels.
         std: The same.
+        outputs: The channels of the result, and so of ``mean`` and ``std``, where grey images are to be repeated.
     """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, channels: int, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
+    def __init__(
+        self, channels: int, mean: Sequence[float] | None, std: Sequence[float] | None, outputs: int | None = None
+    ) -> None:
         super().__init__()
-        self.register_buffer("mean", _per_channel("mean", mean or _default(CIFAR_MEAN, channels), channels))
-        self.register_buffer("std", _per_channel("std", std or _default(CIFAR_STD, channels), channels))
+        self.channels = channels
+        outputs = outputs or channels
+        if channels not in (1, outputs):
+            raise HumbleError(f"The backbone takes grey images or {outputs} channels, and in_channels is {channels}.")
+        self.register_buffer("mean", _per_channel("mean", mean or _default(CIFAR_MEAN, outputs), outputs))
+        self.register_buffer("std", _per_channel("std", std or _default(CIFAR_STD, outputs), outputs))
         check_positive("std", float(self.std.min()))
 
     def forward(self, images: Tensor) -> Tensor:
         """Takes and returns images of shape ``(rows, channels, height, width)``."""
-        channels = len(self.mean)
-        if images.ndim != 4 or images.shape[1] != channels or not images.is_floating_point():
+        if images.ndim != 4 or images.shape[1] != self.channels or not images.is_floating_point():
             raise HumbleError(
-                f"The model takes floating-point images of shape (rows, {channels}, height, width), not "
+                f"The model takes floating-point images of shape (rows, {self.channels}, height, width), not "
                 f"{images.dtype} of shape {tuple(images.shape)}. Is in_channels right?"
             )
         return channels_last((images - self.mean) / self.std)

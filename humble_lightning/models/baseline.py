@@ -1,13 +1,17 @@
 """An ordinary convolutional classifier, on which the other image modules build."""
 
-from typing import Any, Literal
+import dataclasses
+import json
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from humble_lightning.errors import HumbleError, check_choice, check_count, check_fraction
+from humble_lightning.core.plain import plain
+from humble_lightning.errors import HumbleError, check_count, check_fraction
 from humble_lightning.models.backbones import BACKBONES, Normalise
 from humble_lightning.models.learner import Learner
+from humble_lightning.models.pretrained import Pretrained, find_layout
 
 
 class BaselineCNN(Learner):
@@ -18,11 +22,16 @@ class BaselineCNN(Learner):
         in_channels: The images' channels.
         image_size: The images' side, or their height and width.
         backbone: ``plain`` has one convolution a stage. ``residual`` has two with BatchNorm, and takes any size.
-        widths: The channels of each stage, which halves the image.
+            Or a pretrained timm network: a hub name such as ``timm/resnet18.a1_in1k``, or a folder with its
+            ``config.json`` and ``model.safetensors``. Its weights are loaded when a fit starts.
+        widths: The channels of each stage, which halves the image. A pretrained backbone has its own.
         hidden: The width of the hidden linear layer, or 0 for none.
         dropout: The rate before the last layer.
-        mean: With ``std``, what each channel is normalised by. CIFAR-10's by default.
+        mean: With ``std``, what each channel is normalised by. By default CIFAR-10's, or a pretrained backbone's.
         std: See ``mean``.
+        min_size: A pretrained backbone gets smaller images enlarged until their shorter side is this. One that has a
+            fixed size, such as a ViT, gets all images at that size.
+        layout: Leave it unset. Saved files describe a pretrained backbone in it, and so open without its folder.
     """
 
     def __init__(
@@ -30,12 +39,14 @@ class BaselineCNN(Learner):
         num_classes: int = 10,
         in_channels: int = 3,
         image_size: int | list[int] = 32,
-        backbone: Literal["plain", "residual"] = "plain",
+        backbone: str = "plain",
         widths: tuple[int, ...] = (32, 64, 128),
         hidden: int = 256,
         dropout: float = 0.3,
         mean: list[float] | None = None,
         std: list[float] | None = None,
+        min_size: int = 128,
+        layout: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -43,15 +54,24 @@ class BaselineCNN(Learner):
         size = _height_and_width(image_size)
         stages = [check_count("widths", width) for width in widths or [0]]  # no stage at all is refused too
         check_count("in_channels", in_channels)
-        check_choice("backbone", backbone, BACKBONES)
+        check_count("min_size", min_size)
         check_fraction("dropout", dropout, ends=True)
         hidden_width = check_count("hidden", hidden, 0)
         classes = check_count("num_classes", num_classes, 2)
 
         #: The only height and width that the network takes, or ``None`` for any.
         self.size = size if backbone == "plain" else None
-        self.normalise = Normalise(in_channels, mean, std)
-        self.backbone, features = BACKBONES[backbone](in_channels, stages, size)
+        self.backbone: nn.Module
+        if backbone in BACKBONES:
+            self.normalise = Normalise(in_channels, mean, std)
+            self.backbone, features = BACKBONES[backbone](in_channels, stages, size)
+        else:
+            found = find_layout(str(backbone), plain(layout))
+            pretrained = Pretrained(found, min_size)
+            self.normalise = Normalise(in_channels, mean or found.mean, std or found.std, found.input_size[0])
+            self.backbone = pretrained
+            features = pretrained.features
+            self.hparams.update(backbone=str(backbone), layout=dataclasses.asdict(found))
         self.head = self.make_head(features, hidden_width, dropout, classes)
 
     def make_head(self, features: int, hidden: int, dropout: float, classes: int) -> nn.Module:
@@ -73,6 +93,32 @@ class BaselineCNN(Learner):
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         """Returns the mean cross-entropy."""
         return F.cross_entropy(outputs, self.labels(target, outputs))
+
+    def load_pretrained(self) -> None:
+        """Gives a pretrained backbone its weights, unless it has some. A fit calls it; a loop of your own must."""
+        if isinstance(self.backbone, Pretrained):
+            self.backbone.load_weights()
+
+    def configure_optimizers(self) -> Any:
+        """Calls ``load_pretrained``: this is the one hook after a checkpoint is read and before ensembles start."""
+        self.load_pretrained()
+        return super().configure_optimizers()
+
+    def on_fit_start(self) -> None:
+        """Calls ``load_pretrained``, in case ``configure_optimizers`` has been replaced."""
+        self.load_pretrained()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Also adds the ``layout`` to the command line's config, which was written before this module was built."""
+        super().on_save_checkpoint(checkpoint)
+        entry = checkpoint.get("humble_config")
+        if entry is None or not isinstance(self.backbone, Pretrained):
+            return
+        config = json.loads(entry["config"])
+        arguments = config["model"].get("init_args", {})
+        if "layout" in arguments:
+            arguments["layout"] = self.hparams["layout"]
+            entry["config"] = json.dumps(config)
 
 
 def hidden_layer(features: int, hidden: int) -> list[nn.Module]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from humble_lightning.core.labels import class_indices
 from humble_lightning.errors import HumbleError, check_choice, check_positive
+from humble_lightning.models.pretrained import Pretrained
 
 # The share of the steps over which the one_cycle schedule rises.
 WARM_UP = 0.2
@@ -82,9 +83,10 @@ class Learner(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._one_cycle(optimizer), "interval": "step"}}
 
     def reset_parameters(self) -> None:
-        """Draws the weights again, as a new instance would under the same seed."""
+        """Draws the weights again, as a new instance would under the same seed. A pretrained backbone stays."""
+        kept = {layer for part in self.modules() if isinstance(part, Pretrained) for layer in part.modules()}
         for layer in self.modules():
-            if layer is not self and hasattr(layer, "reset_parameters"):
+            if layer is not self and layer not in kept and hasattr(layer, "reset_parameters"):
                 layer.reset_parameters()  # type: ignore[operator]
 
     def blueprint(self) -> dict[str, Any] | None:
