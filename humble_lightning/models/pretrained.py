@@ -1,7 +1,7 @@
 """timm's networks as backbones.
 
-Files name a module's arguments, so building one fetches nothing and reads no weights. Those come when a fit starts, from
-a safetensors file, and only if no checkpoint has supplied them.
+Files name a module's arguments, so building one fetches nothing and reads no weights. Those come when a fit starts,
+from a safetensors file, and only if no checkpoint has supplied them.
 """
 
 import json
