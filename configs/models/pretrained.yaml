@@ -1,5 +1,5 @@
 # A pretrained ResNet-18 and a recipe to fine-tune it, for any of the CNN modules. Needs timm.
-# --model.backbone takes another of timm's hub names, or a folder. Transformers need a lower rate, such as 0.00005.
+# --model.backbone takes another of timm's hub names, or a folder. Transformers usually need a lower --model.lr.
 model:
   init_args:
     backbone: timm/resnet18.a1_in1k
