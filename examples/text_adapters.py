@@ -53,11 +53,17 @@ def entities(path, tokenizer):
 
 
 class Adapted(L.LightningModule):
-    def __init__(self, encoder, labels, tags):
+    """The adapters are on the upper half of the encoder, so all members share the passes through the lower half."""
+
+    def __init__(self, encoder, shares, tags):
         super().__init__()
         kind = transformers.AutoModelForTokenClassification if tags else transformers.AutoModelForSequenceClassification
-        config = LoraConfig("TOKEN_CLS" if tags else "SEQ_CLS", target_modules=["query", "value"], lora_alpha=32)
-        self.model = get_peft_model(kind.from_pretrained(encoder, num_labels=labels), config).train()
+        model = kind.from_pretrained(encoder, num_labels=len(shares))
+        # The head starts at each label's share. Otherwise the adapters learn that first, and forget the text.
+        model.classifier.bias.data = shares.log() if tags else shares.logit()
+        depth = model.config.num_hidden_layers
+        where = {"target_modules": ["query", "value"], "layers_to_transform": list(range(depth // 2, depth))}
+        self.model = get_peft_model(model, LoraConfig("TOKEN_CLS" if tags else "SEQ_CLS", lora_alpha=16, **where))
         self.tags = tags
 
     def forward(self, input_ids, attention_mask):
@@ -79,6 +85,13 @@ class Adapted(L.LightningModule):
         steps = self.trainer.estimated_stepping_batches
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, steps, pct_start=0.1, anneal_strategy="linear")
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def label_shares(rows, count, tags):
+    if not tags:
+        return torch.tensor([row["labels"] for row in rows]).mean(0)
+    labels = torch.tensor([label for row in rows for label in row["labels"] if label >= 0])
+    return labels.bincount(minlength=count) / len(labels)
 
 
 def loader(rows, collate, shuffle):
@@ -103,7 +116,7 @@ if __name__ == "__main__":
     collator = transformers.DataCollatorForTokenClassification if tags else transformers.DataCollatorWithPadding
     training, validation, test = (loader(splits[split], collator(tokenizer), split == "train") for split in SPLITS)
 
-    module = Adapted(options.encoder, len(names), tags)
+    module = Adapted(options.encoder, label_shares(splits["train"], len(names), tags), tags)
     ensemble = DeepEnsemble(options.members)
     L.Trainer(max_epochs=options.epochs, precision=options.precision, callbacks=[ensemble]).fit(module, training)
 

@@ -98,6 +98,9 @@ def read_fit_record(path: str | Path, trust: Trust, replaced: Config, *, resumin
     config = _stored_config(entry, path)
     training_digest = digest(config | {"seed_everything": None, "monitor": None})
     config["trainer"] = _without_local_settings(config["trainer"])
+    # A pretrained backbone is described only once it is built, which is after its config was written.
+    if layout := (checkpoint.get("blueprint") or {}).get("arguments", {}).get("layout"):
+        config["model"]["init_args"]["layout"] = layout
     for section, class_path in replaced.items():
         own_path = config.get(section, {}).get("class_path")
         if class_path and own_path != class_path and not trust.admits(str(own_path)):

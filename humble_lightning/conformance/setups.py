@@ -199,6 +199,11 @@ def _weighted(rows: Any, size: int) -> DataLoader:
     return DataLoader(rows, size, sampler=WeightedRandomSampler([1.0] * len(rows), len(rows)))
 
 
+def _ready_batches(rows: Any, size: int) -> DataLoader:
+    batches: Any = list(DataLoader(rows, size))
+    return DataLoader(batches, batch_size=None)
+
+
 def _halves(rows: Any, size: int) -> dict[str, DataLoader]:
     return {"first": _shuffled(rows[::2], size // 2), "second": _shuffled(rows[1::2], size // 2)}
 
@@ -243,9 +248,7 @@ SETUPS = {
             "training": lambda rows, size: DataLoader(rows, batch_sampler=BatchSampler(RandomSampler(rows), size, True))
         }
     ),
-    "ready_batches": Setup(
-        data={"training": lambda rows, size: DataLoader(list(DataLoader(rows, size)), batch_size=None)}
-    ),
+    "ready_batches": Setup(data={"training": _ready_batches}),
     "two_validations": Setup(data={"validations": 2}),
     "reloading": Setup(trainer={"reload_dataloaders_every_n_epochs": 1}),
     # Optimisation
@@ -290,7 +293,7 @@ def _run(method: Method, setup: Setup, method_first: bool, folder: str, accelera
     monitor = UncertaintyMonitor(report=False)
     ours = [method, monitor]
     theirs = [setup.callback()] if setup.callback else []
-    settings = {
+    settings: dict[str, Any] = {
         "accelerator": accelerator,
         "devices": 1,
         "max_epochs": EPOCHS,

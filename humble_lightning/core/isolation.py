@@ -73,9 +73,9 @@ def run_in_full_precision(undo: ExitStack) -> None:
     By default a GPU's convolutions round to TF32, and ``set_float32_matmul_precision`` lets products do so on CPUs too.
     A decision near the threshold would then depend on the device and the batch.
     """
-    backends = torch.backends
-    gpu = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)  # type: ignore[attr-defined]
-    cpu = (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    gpu = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    cpu = (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
     for kernels in (*gpu, *cpu):
         if (precision := kernels.fp32_precision) not in ("ieee", "none"):
             undo.callback(setattr, kernels, "fp32_precision", precision)

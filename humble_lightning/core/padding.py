@@ -55,9 +55,9 @@ def find_padding(module: nn.Module, inputs: Inputs, parameters: Sequence[str]) -
     tokens = next((name for name, grid in grids.items() if name not in masks and _holds_tokens(grid)), None)
     if tokens is None:
         return None
-    value = _declared_token(module)
-    value = _evident_token(grids[tokens]) if value is None else value
-    return None if value is None else Padding(tokens, value)
+    token = _declared_token(module)
+    token = _evident_token(grids[tokens]) if token is None else token
+    return None if token is None else Padding(tokens, token)
 
 
 def _holds_tokens(grid: Tensor) -> bool:

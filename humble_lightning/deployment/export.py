@@ -117,9 +117,9 @@ def _write(predictor: Predictor, path: str | Path, example: Inputs) -> list[str]
             try:
                 exported = dict(zip(names, map(torch.from_numpy, session.run(names, fed)), strict=True))
             except Exception as error:  # onnxruntime's errors have no common base
-                shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+                sizes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
                 raise HumbleError(
-                    f"The exported model fails on inputs of shape {shapes}, which the predictor takes, so it was not "
+                    f"The exported model fails on inputs of shape {sizes}, which the predictor takes, so it was not "
                     f"written. The exporter has fixed a size that varies: {str(error).splitlines()[0]}"
                 ) from error
             _compare(exported, flat.answer(*tensors.values()), predictor.threshold)

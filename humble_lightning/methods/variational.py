@@ -145,9 +145,9 @@ def _convert(layer: Any, prior_std: float | None, initial_std: float) -> None:
     layer.initial_std = initial_std
     layer.register_parameter("weight_log_std", nn.UninitializedParameter())
     layer.register_parameter("bias_log_std", None if layer.bias is None else nn.UninitializedParameter())
-    if isinstance(layer, LazyModuleMixin):
-        layer.cls_to_become = _COUNTERPARTS[_final_class(layer)]  # type: ignore[assignment]
-        layer.initialize_parameters = functools.partial(_initialise_lazy, layer)  # type: ignore[method-assign]
+    if _final_class(layer) is not type(layer):  # it is lazy
+        layer.cls_to_become = _COUNTERPARTS[_final_class(layer)]
+        layer.initialize_parameters = functools.partial(_initialise_lazy, layer)
     else:
         layer.__class__ = _COUNTERPARTS[type(layer)]
         _initialise_spreads(layer)

@@ -1,7 +1,6 @@
 """An ordinary convolutional classifier, on which the other image modules build."""
 
 import dataclasses
-import json
 from typing import Any
 
 import torch.nn.functional as F
@@ -107,18 +106,6 @@ class BaselineCNN(Learner):
     def on_fit_start(self) -> None:
         """Calls ``load_pretrained``, in case ``configure_optimizers`` has been replaced."""
         self.load_pretrained()
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Also adds the ``layout`` to the command line's config, which was written before this module was built."""
-        super().on_save_checkpoint(checkpoint)
-        entry = checkpoint.get("humble_config")
-        if entry is None or not isinstance(self.backbone, Pretrained):
-            return
-        config = json.loads(entry["config"])
-        arguments = config["model"].get("init_args", {})
-        if "layout" in arguments:
-            arguments["layout"] = self.hparams["layout"]
-            entry["config"] = json.dumps(config)
 
 
 def hidden_layer(features: int, hidden: int) -> list[nn.Module]:

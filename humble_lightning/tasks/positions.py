@@ -357,8 +357,7 @@ def _losses(prediction: PositionPrediction, target: Tensor) -> tuple[Tensor, Ten
 
 def _at(values: Tensor, places: Tensor) -> Tensor:
     """``(places, classes)`` from ``(rows, classes, *positions)``, whose positions are counted through all rows."""
-    rows, *positions = torch.unravel_index(places, values[:, 0].shape)
-    return values[rows, :, *positions]
+    return values.movedim(1, -1)[torch.unravel_index(places, values[:, 0].shape)]
 
 
 def _readings(scored: Scored, count: int, classes: int) -> Iterator[Tensor]:

@@ -173,7 +173,7 @@ class HumbleCallback(Callback):
     def _turn_to(self, trainer: Trainer, module: LightningModule) -> None:
         """Folds may share a callback. Each module then gets back the state that it last had."""
         owners = self._owners
-        latest = owners.latest and owners.latest()
+        latest = owners.latest() if owners.latest else None
         if latest is not module and self._has_state:
             if latest is not None:
                 owners.states[latest] = HumbleCallback.outcome(self, trainer)

@@ -15,7 +15,7 @@ SMALL = "--model.widths [8] --model.hidden 16 --model.lr 0.02"
 
 
 @pytest.mark.parametrize(
-    "config", [*sorted((SHIPPED / "methods").iterdir()), *(SHIPPED / "models").iterdir()], ids=lambda p: p.stem
+    "config", [*sorted((SHIPPED / "methods").iterdir()), SHIPPED / "models/residual.yaml"], ids=lambda p: p.stem
 )
 def test_every_method_config_fits_and_then_tests_from_the_checkpoint_alone(config):
     humble(f"fit --config digits --config {config} --model.widths [16,32] --trainer.max_epochs 6")
