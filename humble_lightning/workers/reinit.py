@@ -39,7 +39,12 @@ class Reset:
         for name in self.untrained:
             shuffle(layers[name])
         for name in self.layers or ():
+            # A last layer's bias may have been set to the shares of rare classes, without which training can stall.
+            biases = [weight for part, weight in layers[name].named_parameters(recurse=False) if part == "bias"]
+            kept = [bias.clone() for bias in biases]
             _reset(layers[name], done)
+            for bias, values in zip(biases, kept, strict=True):
+                bias.copy_(values)
         for name, source in self.copies.items():
             if not torch.equal(weights[source], before[source]):
                 weights[name].copy_(weights[source])

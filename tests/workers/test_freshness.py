@@ -9,6 +9,7 @@ from torchvision.models import resnet18
 
 from humble_lightning import DeepEnsemble
 from humble_lightning.workers.freshness import fresh_layers
+from humble_lightning.workers.reinit import Reset
 from tests.helpers import Data, Project, mlp, trained, trainer
 
 
@@ -87,3 +88,12 @@ if __name__ == "__main__":
     root = Path(__file__).parents[2]
     program = f"import runpy, sys; sys.path.insert(0, {str(root)!r}); runpy.run_path('train.py', run_name='__main__')"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split()[-1] == "4"
+
+
+def test_a_renewed_last_layer_keeps_the_bias_that_the_user_set():
+    net = nn.Sequential(nn.Linear(8, 3))
+    net[0].bias.data = torch.tensor([-4.0, -3.0, 0.0])
+    weight = net[0].weight.clone()
+    Reset(["0"]).apply(net)
+    assert net[0].bias.tolist() == [-4, -3, 0]
+    assert not torch.equal(net[0].weight, weight)
