@@ -16,8 +16,9 @@ _EXPORTS = {
     "attacks": "AdaptivePGD PGD TransferPGD",
     "callbacks": "AdversarialTraining Context DeepEnsemble Laplace MCDropout Method PredictionWriter SWAG "
     "SavedPredictor UncertaintyMonitor Variational",
+    "calibration.drift": "DriftAlarm",
     "core.adapter": "Adapter",
-    "core.aims": "Conformal",
+    "core.aims": "Conformal Costs",
     "core.batch": "Batch",
     "core.draws": "Draws NetworkDraws Noise",
     "core.network": "Network",
@@ -30,6 +31,7 @@ _EXPORTS = {
     "evaluation": "Results Shift calibrate evaluate",
     "methods.variational": "kl_divergence make_variational",
     "models": "BaselineCNN EvidentialCNN MultiHeadCNN TabularMLP VariationalCNN",
+    "report.page": "write_report",
     "scores.boundary_distance": "BoundaryDistance",
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}

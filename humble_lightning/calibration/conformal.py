@@ -1,36 +1,63 @@
 """Split conformal prediction: thresholds that cover a new exchangeable row with a stated probability."""
 
+import bisect
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
-
-def conformal_quantile(scores: Tensor, coverage: float) -> float:
-    """The ``ceil((n + 1) * coverage)``-th smallest score, or infinity where there are too few."""
-    rank = math.ceil((len(scores) + 1) * coverage - 1e-9)
-    if rank > len(scores):
-        return math.inf
-    return float(scores.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf).kthvalue(rank).values)
+from humble_lightning.calibration.bounds import bets, log_gains, p_value, unit_weights
 
 
-def pooled_quantile(scores: Tensor, counted: Tensor, coverage: float) -> float:
-    """The least threshold under which a new row has, on average, ``coverage`` of its positions.
+def conformal_quantile(
+    scores: Tensor,
+    coverage: float,
+    units: Tensor | None = None,
+    weights: Tensor | None = None,
+    confidence: float | None = None,
+) -> float:
+    """The least threshold under which a new unit has ``coverage`` of its scores. Infinity where units are too few.
 
-    Conformal risk control (Angelopoulos et al., 2024): with ``L_i`` the share of row ``i``'s scores above it, that is
-    where ``(sum(L_i) + 1) / (n + 1) <= 1 - coverage``. With one position a row it is ``conformal_quantile``.
+    With ``L_i`` the share of unit ``i``'s scores above it, that is where ``(sum(L_i) + 1) / (n + 1) <= 1 - coverage``
+    (conformal risk control; Angelopoulos et al., 2024). With one score a unit, it is the score of rank
+    ``ceil((n + 1) * coverage)``.
 
     Args:
-        scores: ``(rows, positions)``.
-        counted: Which of them count. A row without any is left out.
+        scores: Of shape ``(scores,)``.
         coverage: The share.
+        units: Which scores belong to one sample, such as an image or a patient. By default each is its own.
+        weights: Of each score within its unit.
+        confidence: With which the promise holds for this very calibration (Bates et al., 2021), and not on average.
     """
-    counts = counted.sum(1, keepdim=True)
-    weights = (1 / counts.double()).expand_as(counted)[counted]
-    scores, order = scores[counted].nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf).sort()
-    needed = (int(counts.count_nonzero()) + 1) * coverage - 1e-9
-    rank = int((weights[order].cumsum(0) < needed).sum())
+    scores = scores.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
+    numbers, weights, count = (None, None, len(scores)) if units is None else unit_weights(units, weights)
+    if numbers is None or weights is None or count == len(scores):
+        rank = _rank(count, coverage, confidence)
+        return float(np.partition(scores.numpy(), rank)[rank]) if rank < count else math.inf
+    scores, order = scores.sort()
+    numbers = numbers[order]
+    weights = weights[order]
+    if confidence is None:
+        rank = int((weights.cumsum(0) < (count + 1) * coverage - 1e-9).sum())
+    else:
+        stakes = bets(1 - coverage, count, confidence)
+
+        def is_shown(rank: int) -> bool:
+            covered = numbers[: rank + 1].bincount(weights[: rank + 1], count)
+            return p_value(log_gains(covered - coverage, stakes)) <= 1 - confidence
+
+        rank = bisect.bisect_left(range(len(scores)), True, key=is_shown)
     return float(scores[rank]) if rank < len(scores) else math.inf
+
+
+def _rank(count: int, coverage: float, confidence: float | None) -> int:
+    """Counted from 0."""
+    if confidence is None:
+        return math.ceil((count + 1) * coverage - 1e-9) - 1
+    from scipy.stats import binom
+
+    return int(binom.ppf(confidence, count, coverage)) if count else 0
 
 
 def nonconformity(log_probs: Tensor, method: str) -> Tensor:
@@ -45,6 +72,8 @@ def nonconformity(log_probs: Tensor, method: str) -> Tensor:
     return torch.zeros_like(less_likely).scatter(1, order, -less_likely)
 
 
-def too_few_rows(coverage: float) -> str:
+def too_few_rows(coverage: float, confidence: float | None = None, grouped: bool = False) -> str:
     """The start of a note on a calibration set that is too small for ``coverage``."""
-    return f"Coverage of {coverage:.0%} needs at least {math.ceil(coverage / (1 - coverage) - 1e-9)} calibration rows"
+    needed = coverage / (1 - coverage) if confidence is None else math.log1p(-confidence) / math.log(coverage)
+    units = "groups" if grouped else "rows"
+    return f"Coverage of {coverage:.0%} needs at least {math.ceil(needed - 1e-9)} calibration {units}"

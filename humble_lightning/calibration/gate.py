@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from humble_lightning.calibration.bounds import bets, log_gains, p_value, unit_weights
 
 GRID_POINTS = 100
 STARTS = 5
@@ -40,37 +41,54 @@ def risk_grid(scores: Tensor, tested_rows: int, max_risk: float, confidence: flo
     return torch.cat([scores[positions[:-1]], scores.new_tensor([math.inf])]).unique()
 
 
-def risk_threshold(scores: Tensor, wrong: Tensor, grid: Tensor, max_risk: float, confidence: float) -> float:
+def risk_threshold(
+    scores: Tensor, wrong: Tensor, grid: Tensor, max_risk: float, confidence: float, groups: Tensor | None = None
+) -> float:
     """The largest threshold in ``grid`` whose risk is shown to be at most ``max_risk``, or minus infinity.
 
-    Learn-then-Test (Angelopoulos et al., 2021). The error budget is shared between a
-    few starting points and handed up the rising grid for as long as tests pass. This fallback procedure bounds the
-    chance of any false claim without assuming that risk rises with the threshold.
+    Learn-then-Test (Angelopoulos et al., 2021). The error budget is shared between a few starting points and handed up
+    the rising grid for as long as tests pass. This fallback procedure bounds the chance of any false claim without
+    assuming that risk rises with the threshold. With ``groups``, the risk is that of a random row of a new group.
     """
-    valid = ~scores.isnan()
-    scores, order = scores[valid].sort()
-    answered = torch.searchsorted(scores, grid.to(scores), right=True)
-    errors = F.pad(wrong[valid][order].double().cumsum(0), (1, 0))[answered]
-    p_values = _p_values(errors.numpy(), answered.numpy(), max_risk, exact=wrong.dtype == torch.bool)
+    # The first threshold under which each row is answered.
+    steps = torch.bucketize(scores, grid.to(scores)).masked_fill(scores.isnan(), len(grid))
+    if wrong.dtype == torch.bool and (groups is None or len(groups.unique()) == len(groups)):
+        p_values = _binomial_p_values(steps, wrong, len(grid), max_risk)
+    else:
+        units = torch.arange(len(scores)) if groups is None else groups
+        p_values = _betting_p_values(steps, wrong, units, len(grid), max_risk, confidence)
     starts = np.bincount(np.arange(STARTS) * len(grid) // STARTS, minlength=len(grid))
     best = -math.inf
     budget = 0.0
-    for threshold, p_value, shares in zip(grid.tolist(), p_values, starts, strict=True):
+    for threshold, chance, shares in zip(grid.tolist(), p_values, starts, strict=True):
         budget += shares * (1 - confidence) / STARTS
-        if budget and p_value <= budget:
+        if budget and chance <= budget:
             best = threshold
         else:
             budget = 0.0
     return best
 
 
-def _p_values(errors: np.ndarray, rows: np.ndarray, risk: float, exact: bool) -> np.ndarray:
-    """Binomial for losses of 0 or 1, and for shares the bound of Hoeffding and Bentkus (Bates et al., 2021)."""
-    from scipy.special import rel_entr
+def _binomial_p_values(steps: Tensor, wrong: Tensor, thresholds: int, risk: float) -> list[float]:
     from scipy.stats import binom
 
-    if exact:
-        return binom.cdf(errors, rows, risk)
-    mean = np.minimum(errors / np.maximum(rows, 1), risk)
-    hoeffding = np.exp(-rows * (rel_entr(mean, risk) + rel_entr(1 - mean, 1 - risk)))
-    return np.minimum(hoeffding, math.e * binom.cdf(np.ceil(errors), rows, risk))
+    answered, errors = (each.bincount(minlength=thresholds).cumsum(0)[:thresholds] for each in (steps, steps[wrong]))
+    return binom.cdf(errors.numpy(), answered.numpy(), risk).tolist()
+
+
+def _betting_p_values(
+    steps: Tensor, wrong: Tensor, units: Tensor, thresholds: int, risk: float, confidence: float
+) -> list[float]:
+    """The risk is below ``risk`` just if a unit's mean of ``answered * (risk - wrong)`` is expected to be positive."""
+    numbers, weights, count = unit_weights(units)
+    stakes = bets(risk, count, confidence)
+    gaps = weights.new_zeros(count)
+    log_wealth = torch.zeros_like(stakes)
+    p_values = []
+    for rows in steps.argsort().split(steps.bincount(minlength=thresholds).tolist())[:thresholds]:
+        changed = numbers[rows].unique()
+        log_wealth -= log_gains(gaps[changed], stakes)
+        gaps.index_add_(0, numbers[rows], weights[rows] * (risk - wrong[rows].double()))
+        log_wealth += log_gains(gaps[changed], stakes)
+        p_values.append(p_value(log_wealth))
+    return p_values

@@ -6,7 +6,7 @@ from humble_lightning.callbacks.laplace import Laplace
 from humble_lightning.callbacks.mc_dropout import MCDropout
 from humble_lightning.callbacks.method import Context, Method
 from humble_lightning.callbacks.monitor import UncertaintyMonitor
-from humble_lightning.callbacks.predicting import SavedPredictor
+from humble_lightning.callbacks.saved import SavedPredictor
 from humble_lightning.callbacks.swag import SWAG
 from humble_lightning.callbacks.variational import Variational
 from humble_lightning.callbacks.writer import PredictionWriter

@@ -18,8 +18,9 @@ from humble_lightning.core.network import Network, samples_differ, weight_sample
 from humble_lightning.core.predictor import Predictor, Score
 from humble_lightning.core.randomness import own_randomness
 from humble_lightning.errors import HumbleError
-from humble_lightning.evaluation.calibrating import calibrate, promises
-from humble_lightning.evaluation.leaks import NOTED_SHARE, FitRecord, shared_rows
+from humble_lightning.evaluation.calibrating import calibrate, promises, withdraw_guarantee
+from humble_lightning.evaluation.independence import sampler_doubt
+from humble_lightning.evaluation.leaks import NOTED_SHARE, shared_rows
 from humble_lightning.evaluation.reading import inspect_network, peek
 from humble_lightning.tasks import task_for
 from humble_lightning.trainer.names import check_same_classes, fitting_names
@@ -27,7 +28,6 @@ from humble_lightning.trainer.packages import is_overridden
 from humble_lightning.trainer.sources import Sources
 from humble_lightning.trainer.witnessing import announce, from_any_step
 from humble_lightning.witness.finding import Finding
-from humble_lightning.witness.stages import split_for
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +82,9 @@ class Builder:
         # Weights that a hook has swapped in will be swapped out again.
         return Subject(finding, Network.snapshot(architecture, share_frozen=not swapped), swapped)
 
-    def build(self, trainer: Trainer, monitor: Any, subject: Subject) -> Predictor:
+    def build(self, trainer: Trainer, monitor: Any, subject: Subject | None) -> Predictor:
         """Every rank does all of it with the same seeds, and so gets the same Predictor."""
+        assert subject is not None
         with own_randomness(trainer.strategy.root_device):
             self.predictor = _calibrated(subject, monitor.sources(trainer), monitor)
         self._built_for = self._situation
@@ -134,8 +135,7 @@ def _calibrated(subject: Subject, sources: Sources, monitor: Any) -> Predictor:
         "method_tuned": context.tuned,
     }
     uncalibrated = Predictor(draws, task, monitor.score, aims=aims, info=info).to(network.reference.device)
-    predictor = calibrate(uncalibrated, split_for("val", architecture, transferred), names=names)
-    notes += _check_rows(predictor, sources, record, monitor.trust_split)
+    predictor = calibrate_on(sources, uncalibrated, monitor, transferred, names=names)
     predictor.info["calibration"]["notes"] += dict.fromkeys(notes)  # each member of an ensemble may give the same
     return predictor
 
@@ -163,15 +163,17 @@ def _as_fitted(trainer: Trainer, network: Network) -> tuple[Network, list[Method
     return network, methods, notes
 
 
-def _check_rows(predictor: Predictor, sources: Sources, record: FitRecord, trust_split: bool) -> list[str]:
+def calibrate_on(sources: Sources, predictor: Predictor, monitor: Any, begun: Any = None, **settings: Any) -> Predictor:
+    """Calibrates on a Trainer's rows, and refuses those that training saw. ``begun`` is their started loader."""
+    record = monitor.record
+    predictor = calibrate(predictor, sources.calibration_batches(begun), **settings)
     rows = predictor.calibration_rows
     comparable = not (record.from_version_1 and predictor.draws.network.architecture.traits.padding)
-    if sources.calibrates_on_validation and comparable and not trust_split:
+    if sources.calibrates_on_validation and comparable and not monitor.trust_split:
         record.check_same_validation(rows)
-    notes = record.check(rows, "calibration", trust_split)
-    outcome = predictor.info["calibration"]
-    validated_on = sources.calibrates_on_validation or shared_rows(rows, record.validation) > NOTED_SHARE
-    if outcome["guaranteed"] and validated_on:
-        outcome["guaranteed"] = False
-        notes.append(NO_GUARANTEE)
-    return notes
+    notes = record.check(rows, predictor.calibration_groups, "calibration", monitor.trust_split)
+    predictor.info["calibration"]["notes"] += notes
+    withdraw_guarantee(predictor, sampler_doubt(sources.calibration))
+    if sources.calibrates_on_validation or shared_rows(rows, record.validation) > NOTED_SHARE:
+        withdraw_guarantee(predictor, NO_GUARANTEE)
+    return predictor

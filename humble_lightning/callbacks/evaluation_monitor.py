@@ -11,8 +11,10 @@ from torch import Tensor
 from humble_lightning.callbacks import publishing
 from humble_lightning.callbacks.building import Builder, Subject
 from humble_lightning.callbacks.predicting import unfamiliar_batches
-from humble_lightning.core.adapter import Adapter
+from humble_lightning.core.adapter import DATA_SETTINGS, Adapter
 from humble_lightning.core.architecture import Architecture
+from humble_lightning.core.batch import Batch
+from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.randomness import own_randomness
 from humble_lightning.core.trees import Rows, map_tensors
 from humble_lightning.errors import HumbleError
@@ -23,6 +25,7 @@ from humble_lightning.files import writable
 from humble_lightning.trainer.loaders import drops_rows, each_loader, row_total
 from humble_lightning.trainer.names import check_same_classes
 from humble_lightning.trainer.ranks import Shard
+from humble_lightning.trainer.sources import calibrating_rows
 from humble_lightning.trainer.witnessing import declared, known_finding, rehearsed
 from humble_lightning.witness.finding import Finding, witness
 from humble_lightning.witness.stages import adapter_for
@@ -52,6 +55,7 @@ class EvaluationMonitor:
         self._subject: Subject | None = None
         self._evaluators: list[Evaluator] = []
         self._unfamiliar: Rows | None = None
+        self._calibrated: set[int] = set()
 
     def around_step(self, loader: int, batch: Any, step: Callable[[], Any]) -> Any:
         """Runs one step, watching it if it is its loader's first, and keeps its batch for ``measure``."""
@@ -60,7 +64,7 @@ class EvaluationMonitor:
             return step()
         adapter = declared(self.trainer)
         if self._subject is not None:  # the steps of further loaders must score the same network
-            own = {name: getattr(adapter, name) for name in ("inputs", "target", "mask")}
+            own = {name: getattr(adapter, name) for name in DATA_SETTINGS}
             adapter = dataclasses.replace(self._subject.finding.adapter, **own)
         module = self.trainer.lightning_module
         result, finding = witness(module, adapter, batch, step, self._other_step, allow_own_modes=False)
@@ -75,6 +79,10 @@ class EvaluationMonitor:
         evaluator = self._prepared()[loader]
         architecture = evaluator.predictor.draws.network.architecture
         batch, positions = self._shards[loader].own_rows(architecture, self._adapters[loader], self._batch)
+        if not loader and len(positions) and (share := self.monitor.sources(self.trainer).share):
+            tested = self._tested_rows(evaluator.predictor, batch, share)
+            batch = batch.take(tested)
+            positions = positions[tested]
         if len(positions):
             evaluator.update(batch, positions)
 
@@ -88,7 +96,7 @@ class EvaluationMonitor:
             others = [tally for rank, tally in enumerate(tallies) if len(tallies) > 1 and rank != trainer.global_rank]
             about = {"name": f"{name}, loader {number}" if len(self._shards) > 1 else name, "stage": self.stage}
             results = evaluator.results(others, self._unfamiliar, step=step, **about, **self.monitor.about)
-            results.warn("overlap", self._overlaps(results.fingerprints, evaluator.predictor.calibration_rows))
+            results.warn("overlap", self._overlaps(results.rows["clean"], evaluator.predictor))
             results.warn("rows", self._dropped_rows(number))
             found.append(results)
         return found
@@ -101,7 +109,7 @@ class EvaluationMonitor:
             trainer.lightning_module.log_dict(scalars, sync_dist=True, add_dataloader_idx=False)
         folder = trainer.strategy.broadcast(writable(self._folder))
         if trainer.is_global_zero:
-            publishing.publish(trainer, self.monitor.predictor, results, folder, self.monitor.report)
+            publishing.publish(trainer, self._to_save(), results, folder, self.monitor.report)
         return folder
 
     def _wanted_folder(self) -> Path:
@@ -121,14 +129,34 @@ class EvaluationMonitor:
             return self._evaluators
         trainer = self.trainer
         monitor = self.monitor
-        # A rank that has no rows takes no step.
-        subject = self._subject or self.builder.subject(trainer, known_finding(trainer) or Finding(declared(trainer)))
-        predictor = self.builder.build(trainer, monitor, subject)
+        predictor = self._build()
         if monitor.ood is not None:
             with own_randomness(trainer.strategy.root_device):
                 self._unfamiliar = unfamiliar_rows(predictor, unfamiliar_batches(trainer, predictor, monitor.ood))
         self._evaluators = [Evaluator(predictor, monitor.attacks, monitor.shifts) for _ in self._shards]
         return self._evaluators
+
+    def _build(self) -> Predictor:
+        trainer = self.trainer
+        # A rank that has no rows takes no step.
+        subject = self._subject or self.builder.subject(trainer, known_finding(trainer) or Finding(declared(trainer)))
+        return self.builder.build(trainer, self.monitor, subject)
+
+    def _to_save(self) -> Predictor | None:
+        return self.monitor.predictor
+
+    def _tested_rows(self, predictor: Predictor, batch: Batch, share: float) -> Tensor:
+        """Those of the one held-out set that did not calibrate."""
+        calibrating = calibrating_rows(batch, share)
+        if batch.groups is None and len(predictor.calibration_rows):
+            self._calibrated = self._calibrated or set(predictor.calibration_rows.tolist())
+            again, _ = predictor.task.labelled(batch.take(calibrating))
+            if not self._calibrated.issuperset(again.fingerprints().tolist()):
+                raise HumbleError(
+                    f"With calibration={share:g}, a row's side follows from its inputs, and these differ from one pass "
+                    "to the next. Keep random augmentation out of the held-out set, or name each row with groups=."
+                )
+        return ~calibrating
 
     def _dropped_rows(self, number: int) -> list[str]:
         trainer = self.trainer
@@ -140,10 +168,11 @@ class EvaluationMonitor:
             return []
         return [f"{total - seen} of the {total} rows were not evaluated, since the loader drops its last batch."]
 
-    def _overlaps(self, rows: Tensor, calibration: Tensor) -> list[str]:
+    def _overlaps(self, rows: Rows, predictor: Predictor) -> list[str]:
         trusted = self.monitor.trust_split
         if self.stage == "test":
-            return check_test_rows(rows, calibration, trusted) + self.monitor.record.check(rows, "test", trusted)
-        if shared_rows(rows, calibration):
+            trained_on = self.monitor.record.check(rows["fingerprint"], rows.get("group"), "test", trusted)
+            return check_test_rows(rows, predictor, trusted) + trained_on
+        if shared_rows(rows["fingerprint"], predictor.calibration_rows):
             return ["The gate was fitted on these validation rows, so its figures here are no test."]
         return []

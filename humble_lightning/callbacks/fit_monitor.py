@@ -1,10 +1,12 @@
 """What the monitor does during a fit: it logs the plain network's calibration, and notes which rows were seen."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
 
 from humble_lightning.attacks import PGD
 from humble_lightning.callbacks.fit_validation import FitValidation
@@ -12,6 +14,7 @@ from humble_lightning.callbacks.method import methods_of
 from humble_lightning.callbacks.publishing import numbered
 from humble_lightning.core.adapter import Adapter
 from humble_lightning.core.architecture import Architecture
+from humble_lightning.core.randomness import own_randomness
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation import Shift
 from humble_lightning.evaluation.leaks import FitRecord
@@ -19,9 +22,11 @@ from humble_lightning.trainer import internals
 from humble_lightning.trainer.loaders import each_loader, parts_of
 from humble_lightning.trainer.names import check_same_classes, numbered_classes
 from humble_lightning.trainer.sources import Sources
-from humble_lightning.trainer.witnessing import announce, finding_in_fit, probe_in_fit
+from humble_lightning.trainer.witnessing import announce, finding_in_fit, held_out_batch, probe_in_fit
 from humble_lightning.witness.finding import Finding
 from humble_lightning.witness.stages import adapter_for
+
+ONE_SET = "With one held-out set, pass UncertaintyMonitor(calibration=0.5): half of it calibrates, and half tests."
 
 
 class FitMonitor:
@@ -31,13 +36,17 @@ class FitMonitor:
         sources: The Trainer's data.
         check: Refuses a found adapter that the monitor's settings make no sense for.
         threats: The attacks and shifts that a test will apply.
+        trusted: Whether equal rows may lie in two splits.
     """
 
-    def __init__(self, sources: Sources, check: Callable[[Adapter], None], threats: Sequence[PGD | Shift]) -> None:
+    def __init__(
+        self, sources: Sources, check: Callable[[Adapter], None], threats: Sequence[PGD | Shift], trusted: bool
+    ) -> None:
         self.sources = sources
         self.trainer: Trainer = sources.trainer
         self.check = check
         self.threats = threats
+        self.trusted = trusted
         self._validations: list[FitValidation] = []
         self._validated = False
         self._first_epoch: int | None = None
@@ -96,6 +105,19 @@ class FitMonitor:
             self._architecture = probe.architecture
             for threat in self.threats:
                 threat.check(probe.architecture.batch(probe.inputs))
+            self._check_calibration_rows(probe.architecture)
+
+    def _check_calibration_rows(self, architecture: Architecture) -> None:
+        """Before training, and not after it."""
+        sources = self.sources
+        sources.architecture = architecture
+        with own_randomness(self.trainer.strategy.root_device):
+            if sources.calibrates_on_validation and not self.trusted and sources.test_is_validation():
+                raise HumbleError(f"The test rows are the validation rows, on which the gate is fitted. {ONE_SET}")
+            if architecture.adapter.groups is not None and (batch := held_out_batch(self.trainer)[0]) is not None:
+                architecture.tagged(batch, dataclasses.replace(architecture.adapter, slices=None))
+        if sources.calibrates_on_validation:
+            rank_zero_info(f"The gate will be fitted on the validation rows, so testing needs others. {ONE_SET}")
 
     def _accept(self, finding: Finding) -> None:
         module = self.trainer.lightning_module

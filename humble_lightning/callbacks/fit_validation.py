@@ -1,5 +1,6 @@
 """Follows one loader through the validations of a fit, step by step."""
 
+import dataclasses
 import functools
 import logging
 from array import array
@@ -98,6 +99,7 @@ class FitValidation:
             if self.finding is None or finding.adapter != self.finding.adapter:
                 self._inspect(finding, copy)
             self.finding = finding
+            self._adapter = dataclasses.replace(finding.adapter.at("val"), groups=None, slices=None)
         return results[0]
 
     def _despite(self, error: HumbleError, batch: Any) -> Finding | None:
@@ -135,7 +137,7 @@ class FitValidation:
     def _measure(self, copy: Any, returned: list[Tensor]) -> None:
         assert self._architecture is not None
         assert self.finding is not None
-        batch, positions = self._shard.own_rows(self._architecture, self.finding.adapter.at("val"), copy)
+        batch, positions = self._shard.own_rows(self._architecture, self._adapter, copy)
         if not len(batch):
             return
         is_steps = len(returned) == 1 and returned[0].ndim == self._architecture.traits.rank

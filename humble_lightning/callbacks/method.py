@@ -62,11 +62,11 @@ class Context:
         """About ``rows`` calibration rows to choose a setting on, none of which will back a guarantee."""
         self._tuned.append(True)
         seen = 0
-        for batch in self.sources.batches(self.sources.calibration):
+        for batch in self.sources.calibration_batches():
             batch, _ = self.task.labelled(batch)
             count = len(batch)
             if self.reserved:
-                batch = batch.take(tuning_rows(seen + count)[seen:])
+                batch = batch.take(tuning_rows(torch.arange(seen, seen + count), batch.groups))
             if len(batch):
                 yield batch
             seen += count

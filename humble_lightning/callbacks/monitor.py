@@ -3,8 +3,9 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader
@@ -17,12 +18,12 @@ from humble_lightning.callbacks.fit_monitor import FitMonitor
 from humble_lightning.callbacks.method import check_methods_present, methods_of
 from humble_lightning.callbacks.predicting import Predicting
 from humble_lightning.core.adapter import Adapter, as_adapter
-from humble_lightning.core.aims import Aims, Conformal, as_conformal
+from humble_lightning.core.aims import Aims, Conformal, Costs, as_conformal
 from humble_lightning.core.plain import plain
 from humble_lightning.core.predictor import Predictor, Score, check_score
 from humble_lightning.core.randomness import own_randomness
 from humble_lightning.deployment.predictor_file import load_predictor
-from humble_lightning.errors import HumbleError
+from humble_lightning.errors import HumbleError, check_fraction
 from humble_lightning.evaluation import Results, Shift
 from humble_lightning.evaluation.conditions import as_attacks, as_shifts
 from humble_lightning.evaluation.leaks import FitRecord
@@ -47,13 +48,14 @@ class UncertaintyMonitor(Predicting):
         max_risk: Instead, answer as many inputs as possible while the error among them stays at or under this.
         score: What the gate ranks by. ``confidence`` by default, and ``variance`` in regression.
         calibration: A loader. By default the datamodule's ``calibration_dataloader()``, else its validation data.
+            A fraction takes that share of the test rows, and leaves the rest to test.
         attacks: Attacks to test under.
         output: What the module returns: ``logits``, ``probs``, ``mean``, ``mean_var`` or ``mean_logvar``. By default
             what the step shows, else ``logits``.
         adapter: Describes what the step does not show. A function maps a batch to ``(inputs, target)``.
-        temperature: Whether to fit a temperature.
+        temperature: Whether to fit a temperature. ``"bias"`` adds an offset for each class, after rebalanced training.
         conformal: Asks for prediction sets, or sets the coverage of intervals. A number is the coverage.
-        confidence: With which ``max_risk`` holds.
+        confidence: With which ``max_risk`` holds, 0.95 by default. If it is set, ``max_missed`` holds with it too.
         shifts: Corruptions to test under, by name or as ``Shift``.
         ood: Unfamiliar inputs: a loader, a datamodule's test data, or a path as for ``humble predict``.
         training: A loader of training rows for methods that need some. The fit's own by default.
@@ -65,6 +67,11 @@ class UncertaintyMonitor(Predicting):
         task: ``classification``, ``multilabel``, ``segmentation``, ``tokens`` or ``regression``. By default what the
             step shows.
         ignore_index: The target of rows or positions that have no label. By default that of the step's loss.
+        groups: Where a batch says which rows are one sample, such as a patient's: a key, an index or a function.
+        slices: The same, for the parts that get figures of their own, such as sites.
+        max_missed: Asks for sets that on average miss at most this share of a row's true labels; with one logit or
+            channel, of the positives.
+        costs: What errors and deferral cost. The label and the gate then minimise the expected cost.
     """
 
     def __init__(
@@ -76,9 +83,9 @@ class UncertaintyMonitor(Predicting):
         attacks: Sequence[PGD] = (),
         output: str | None = None,
         adapter: Adapter | Callable[[Any], Any] | None = None,
-        temperature: bool = False,
+        temperature: bool | Literal["bias"] = False,
         conformal: float | Conformal | None = None,
-        confidence: float = 0.95,
+        confidence: float | None = None,
         shifts: Sequence[str | Shift] = (),
         ood: LightningDataModule | DataLoader | str | None = None,
         training: Any = None,
@@ -89,13 +96,24 @@ class UncertaintyMonitor(Predicting):
         trust_split: bool = False,
         task: str | None = None,
         ignore_index: int | None = None,
+        groups: int | str | Callable[[Any], Any] | None = None,
+        slices: int | str | Callable[[Any], Any] | None = None,
+        max_missed: float | None = None,
+        costs: Costs | None = None,
     ) -> None:
-        super().__init__(as_adapter(adapter, output_kind=output, task=task, ignore_index=ignore_index))
-        self.aims = Aims(deferral, max_risk, confidence, temperature, as_conformal(conformal))
+        settings = {
+            "output_kind": output,
+            "task": task,
+            "ignore_index": ignore_index,
+            "groups": groups,
+            "slices": slices,
+        }
+        super().__init__(as_adapter(adapter, **settings))
+        self.aims = Aims(deferral, max_risk, confidence, temperature, as_conformal(conformal), max_missed, costs)
         self.score = as_score(plain(score))
         self.attacks = as_attacks(attacks)
         self.shifts = as_shifts(shifts)
-        self.calibration = calibration
+        self.calibration = check_fraction("calibration", calibration) if isinstance(calibration, Real) else calibration
         self.training = training
         self.ood = ood
         self.trust_split = trust_split
@@ -104,6 +122,7 @@ class UncertaintyMonitor(Predicting):
         self.output_dir = output_dir
         self.report = report
         task_for(self.adapter, self.aims)
+        self.aims.check_score(self.score)
         #: Plain values to store with the results. Runs that share a ``recipe`` differ in their ``seed`` alone.
         self.about: dict[str, Any] = {}
         self.results: list[Results] = []
@@ -142,7 +161,7 @@ class UncertaintyMonitor(Predicting):
         return self._builder.build(trainer, self, self._builder.subject(trainer, finding))
 
     def save_state(self, trainer: Trainer, weights_only: bool) -> dict[str, Any]:
-        return {"record": dict(vars(self.record))}
+        return {"record": self.record.arguments()}
 
     def load_state(self, state: dict[str, Any] | None) -> None:
         self.record = FitRecord(**state["record"] if state else {})
@@ -185,7 +204,7 @@ class UncertaintyMonitor(Predicting):
         if stage == "fit":
             self.forget()
             check = functools.partial(self._check_settings, trainer)
-            self._run = FitMonitor(self.sources(trainer), check, [*self.attacks, *self.shifts])
+            self._run = FitMonitor(self.sources(trainer), check, [*self.attacks, *self.shifts], self.trust_split)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         assert isinstance(self._run, FitMonitor)
@@ -195,11 +214,11 @@ class UncertaintyMonitor(Predicting):
         if isinstance(self._run, FitMonitor):
             self._run.start_validation()
         else:
-            self._run = EvaluationMonitor(trainer, self, self._builder, trainer.val_dataloaders)
+            self._run = self._evaluation(trainer, trainer.val_dataloaders)
         self._follow_steps(pl_module, "validation")
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._run = EvaluationMonitor(trainer, self, self._builder, trainer.test_dataloaders)
+        self._run = self._evaluation(trainer, trainer.test_dataloaders)
         self._follow_steps(pl_module, "test")
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -240,6 +259,9 @@ class UncertaintyMonitor(Predicting):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._wrapped_step.close()
         super().on_exception(trainer, pl_module, exception)
+
+    def _evaluation(self, trainer: Trainer, loaders: Any) -> EvaluationMonitor:
+        return EvaluationMonitor(trainer, self, self._builder, loaders)
 
     def _check_settings(self, trainer: Trainer, adapter: Adapter) -> None:
         """Refuses aims or a score that fit none of the tasks that ``adapter`` leaves open."""

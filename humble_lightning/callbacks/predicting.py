@@ -1,6 +1,7 @@
 """Makes ``trainer.predict`` answer with a Predictor: one row for each input."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,12 +11,11 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from humble_lightning.core.adapter import Adapter, as_adapter
+from humble_lightning.calibration.drift import DriftAlarm
 from humble_lightning.core.batch import Batch
 from humble_lightning.core.isolation import patch
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.trees import Inputs, fields_of
-from humble_lightning.deployment.predictor_file import load_predictor
 from humble_lightning.deployment.table import Table
 from humble_lightning.errors import HumbleError
 from humble_lightning.trainer import internals
@@ -25,6 +25,12 @@ from humble_lightning.trainer.ranks import Shard
 from humble_lightning.trainer.sources import Sources
 from humble_lightning.trainer.witnessing import Declarations
 
+log = logging.getLogger(__name__)
+
+UNLIKE = (
+    "These inputs are unlike the calibration data (%s). The deferral rate and any guarantee do not carry over to them."
+)
+NO_REFERENCE = "This predictor cannot tell whether inputs are unlike its calibration rows. Calibrate it again."
 NAME_KEYS = ("name", "path", "file", "filename", "file_name", "id", "n_id")
 
 
@@ -45,6 +51,7 @@ class Predicting(Declarations):
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.shards = [Shard(trainer, loader) for loader in each_loader(trainer.predict_dataloaders)]
         self._answering = False
+        self._alarm: DriftAlarm | None = None
 
     def on_predict_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -54,10 +61,16 @@ class Predicting(Declarations):
         self._answering = True
         predictor = self.predictor_for(trainer, pl_module)
         loaders = each_loader(trainer.predict_dataloaders)
+        if "reference" in predictor.info:
+            self._alarm = DriftAlarm(predictor)
+        else:
+            log.warning(NO_REFERENCE)
 
         def predict_step(batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Table:
             inputs = unlabelled_inputs(predictor, batch)
             prediction = predictor(inputs)
+            if self._alarm is not None:
+                self._alarm.count(prediction)
             rows = len(prediction.score)
             whole = predictor.draws.network.architecture.batch(inputs, size=rows)
             positions = self.shards[dataloader_idx].take(whole.take(slice(_seed_count(predictor, batch))))
@@ -72,24 +85,10 @@ class Predicting(Declarations):
         patch(self.undo, pl_module, "predict_step", predict_step)
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._alarm is not None and (cause := self._alarm.overall_cause()):
+            log.warning(UNLIKE, cause)
         for shard, kept in zip(self.shards, internals.kept_predictions(trainer), strict=False):
             kept[:] = joined(shard.gather(trainer, joined(kept))).rows()
-
-
-class SavedPredictor(Predicting):
-    """Answers ``trainer.predict`` from a predictor file, with no training or calibration data.
-
-    Args:
-        path: The file that testing saved.
-        adapter: As for the monitor.
-    """
-
-    def __init__(self, path: str | Path, adapter: Adapter | None = None) -> None:
-        super().__init__(as_adapter(adapter))
-        self.path = path
-
-    def predictor_for(self, trainer: Trainer, module: LightningModule) -> Predictor:
-        return load_predictor(self.path, module.cpu(), self.adapter).to(trainer.strategy.root_device)
 
 
 def _seed_count(predictor: Predictor, batch: Any) -> int | None:

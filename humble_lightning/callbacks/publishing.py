@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from humble_lightning.callbacks.method import methods_of
+from humble_lightning.core.aims import Aims
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.evaluation import Results
 from humble_lightning.report import dashboard
@@ -38,7 +39,7 @@ def lay_out(trainer: Trainer, monitor: Any) -> None:
         "Name": monitor.name or "",
         "Method": describe(trainer, [type(method).__name__ for method in methods_of(trainer)]),
         "Score": getattr(monitor.score, "name", monitor.score) or "default",
-        "Gate": f"risk {aims.max_risk:g}" if aims.max_risk else f"defer {aims.share:g}",
+        "Gate": _gate(aims),
         "Temperature": aims.temperature,
     }
     headline = list(dict.fromkeys(metric for task in tasks for metric in task.headline))
@@ -46,14 +47,23 @@ def lay_out(trainer: Trainer, monitor: Any) -> None:
     dashboard.lay_out(trainer.loggers, dict(trainer.lightning_module.hparams) | own, headline, ungated)
 
 
-def publish(trainer: Trainer, predictor: Predictor, results: Sequence[Results], folder: Path, report: bool) -> None:
+def _gate(aims: Aims) -> str:
+    if aims.deferral_cost is not None:
+        return f"cost {aims.deferral_cost:g}"
+    return f"risk {aims.max_risk:g}" if aims.max_risk else f"defer {aims.share:g}"
+
+
+def publish(
+    trainer: Trainer, predictor: Predictor | None, results: Sequence[Results], folder: Path, report: bool
+) -> None:
     """Writes each loader's results and then the Predictor, so that a part that cannot be saved loses no figure."""
     several = len(results) > 1
     for number, each in enumerate(results):
         each.save(folder / f"loader_{number}" if several else folder)
         for check in each.summary["checks"]:
             log.warning("%s: %s", each.name, check["message"])
-    predictor.save(folder / "predictor.pt")
+    if predictor is not None:
+        predictor.save(folder / "predictor.pt")
     for number, each in enumerate(results if report else ()):
         stage = each.summary["stage"]
         dashboard.publish(trainer.loggers, each, f"{stage}_{number}" if several else stage, each.summary["step"])

@@ -25,6 +25,7 @@ COMMANDS = {
     "fit": Command("runs", "Train a model."),
     "validate": Command("runs", "Calibrate the gate and evaluate on the validation rows."),
     "test": Command("runs", "Calibrate the gate, evaluate on the test rows, and save the predictor."),
+    "calibrate": Command("runs", "Fit a saved predictor's gate on other rows, test it, and save a new predictor."),
     "predict": Command("runs", "Write a CSV of decisions for new inputs."),
     "study": Command("study", "Run a list of fits and tests, and report on them together."),
     "compare": Command("compare", "Compare tested runs on the same rows."),

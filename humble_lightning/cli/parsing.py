@@ -1,8 +1,9 @@
-"""The options of ``fit``, ``validate``, ``test`` and ``predict``: LightningCLI's, a monitor's and a few more."""
+"""The options of the commands that call a Trainer: LightningCLI's, a monitor's and a few more."""
 
 import dataclasses
 import functools
 import importlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -22,8 +23,6 @@ from humble_lightning.errors import HumbleError
 from humble_lightning.trainer.callback import HumbleCallback
 
 DEFAULTS = {"model": {"class_path": "humble_lightning.BaselineCNN"}}
-#: The monitor's settings that a saved predictor has fixed, with their defaults.
-GATE_DEFAULTS = {"deferral": None, "max_risk": None, "score": None, "conformal": None, "temperature": False}
 
 
 @dataclass
@@ -60,8 +59,10 @@ def parse(command: str, arguments: Sequence[str], own_checkpoint: bool = False) 
         parsed = _parse_over_checkpoint(command, arguments, str(parsed.settings.ckpt_path), trust)
     if parsed.settings.get("predictor"):
         parsed = _parse_over_predictor(command, arguments, parsed, trust)
+    elif command == "calibrate":
+        raise HumbleError("Name the --predictor to calibrate. A checkpoint is calibrated by `humble test`.")
     _drop_repeated_callbacks(parsed)
-    _drop_replaced_aim(parsed)
+    _drop_replaced_aim(parsed, arguments)
     return parsed
 
 
@@ -94,17 +95,19 @@ def _parse_over_predictor(command: str, arguments: Sequence[str], parsed: Comman
     settings = parsed.settings
     if settings.ckpt_path:
         raise HumbleError("Pass either --predictor or --ckpt_path: each holds its own weights.")
-    for key, default in GATE_DEFAULTS.items():
-        if settings.monitor[key] is not default:
-            raise HumbleError(f"A predictor's gate is fixed. To change its {key}, test the checkpoint again.")
 
     content = read_predictor_file(settings.predictor)
     if content["blueprint"] is not None:
         model = trust.checked(blueprint_config(content["blueprint"]), settings.predictor)
         with trust.enforced(settings.predictor):
-            parsed = _parse_over(FitRecord(), command, [*configs.as_config(model), *arguments])
+            # Last, since a config for the data may set up a module too.
+            parsed = _parse_over(FitRecord(), command, [*arguments, *configs.as_config(model)])
     elif settings.model.class_path.startswith("humble_"):
         raise HumbleError(f"{settings.predictor} was made from your own {content['module']}. Name it with --model.")
+    callbacks = configs.callback_list(parsed.settings.trainer)
+    # The file holds its own draws.
+    kept = [each for each in callbacks if not issubclass(configs.import_class(each.class_path), Method)]
+    parsed.settings.trainer.callbacks = kept
     parsed.predictor_file = content
     return parsed
 
@@ -125,13 +128,15 @@ def _drop_repeated_callbacks(parsed: CommandLine) -> None:
     parsed.settings.trainer.callbacks = kept
 
 
-def _drop_replaced_aim(parsed: CommandLine) -> None:
-    """The gate has one aim, so the command line's replaces the checkpoint's."""
+def _drop_replaced_aim(parsed: CommandLine, arguments: Sequence[str]) -> None:
+    """The gate has one aim, and so have the sets: the command line's replaces the checkpoint's."""
     monitor = parsed.settings.monitor
     fit_monitor = parsed.fit_record.config.get("monitor", {})
-    for old, new in (("deferral", "max_risk"), ("max_risk", "deferral")):
-        if monitor[new] is not None and monitor[old] == fit_monitor.get(old):
-            monitor[old] = None
+    for rivals in (("deferral", "max_risk"), ("conformal", "max_missed")):
+        for old, new in itertools.permutations(rivals):
+            if monitor[new] is not None and fit_monitor.get(new) is None and fit_monitor.get(old) is not None:
+                is_given = any(argument.startswith(f"--monitor.{old}") for argument in arguments)
+                monitor[old] = monitor[old] if is_given else None
 
 
 # Building a parser reads many signatures, and a study needs the same two again and again.
@@ -152,16 +157,23 @@ def _make_parser(command: str, package: str) -> ArgumentParser:
     parser.add_lightning_class_args(lightning.LightningModule, "model", subclass_mode=True, required=False)
     parser.add_lightning_class_args(lightning.LightningDataModule, "data", subclass_mode=True, required=False)
     parser.add_class_arguments(UncertaintyMonitor, "monitor", skip={"calibration", "training"})
-    if command == "predict":
+    parser.add_argument("--monitor.calibration", type=float | None, help="The share of the test rows that calibrates.")
+    if command != "fit":
         parser.add_argument("--predictor", type=str | None, help="The predictor.pt that testing saved.")
+    if command == "calibrate":
+        parser.add_argument(
+            "--output", type=str | None, help="Where to save the new predictor too. Numbered if it exists."
+        )
+    if command == "predict":
         parser.add_argument("--inputs", type=str | None, help="A folder of images, an .npz or a CSV file.")
         parser.add_argument("--output", type=str, default="predictions.csv", help="Numbered if it exists.")
         parser.add_argument("--decimal", choices=(".", ","), help="Of a CSV file whose numbers leave it open.")
         parser.add_argument("--encoding", type=str, default="utf-8", help="Of a CSV file.")
     parser.add_optimizer_args((Optimizer,))
     parser.add_lr_scheduler_args()
-    set_by_run = cli.LightningCLI.subcommands()[command] | {"weights_only", "verbose", "return_predictions"}
-    parser.add_method_arguments(lightning.Trainer, command, skip=set_by_run)
+    method = "test" if command == "calibrate" else command
+    set_by_run = cli.LightningCLI.subcommands()[method] | {"weights_only", "verbose", "return_predictions"}
+    parser.add_method_arguments(lightning.Trainer, method, skip=set_by_run)
     return parser
 
 

@@ -1,4 +1,4 @@
-"""``fit``, ``validate``, ``test`` and ``predict``: one call of a Trainer that always has a monitor."""
+"""``fit``, ``validate``, ``test``, ``calibrate`` and ``predict``: one call of a Trainer that always has a monitor."""
 
 import functools
 import importlib
@@ -22,10 +22,10 @@ from humble_lightning.cli.configs import Config
 from humble_lightning.cli.parsing import parse
 from humble_lightning.cli.trust import trust_options
 from humble_lightning.core.digests import digest
-from humble_lightning.data.splits import as_is
+from humble_lightning.data.batches import as_is
 from humble_lightning.data.unlabelled import unlabelled
 from humble_lightning.errors import HumbleError
-from humble_lightning.files import harmless_objects, is_remote, local, writable
+from humble_lightning.files import claimed, harmless_objects, is_remote, local, writable
 from humble_lightning.models.learner import Learner
 from humble_lightning.report.tables import print_results
 from humble_lightning.trainer.annotations import lenient_annotations
@@ -48,7 +48,12 @@ def main(command: str, arguments: Sequence[str]) -> None:
         console.print(f"Predictions: {', '.join(map(str, run.writer.paths))}")
     elif run.monitor.folder is not None:
         print_results(run.monitor.results, Console())
-        console.print(f"Results, report and predictor.pt: {run.monitor.folder}")
+        saved = (run.monitor.folder / "predictor.pt").exists()
+        console.print(f"{'Results, report and predictor.pt' if saved else 'Results and report'}: {run.monitor.folder}")
+        if command == "calibrate" and run.settings.output:
+            with claimed(run.settings.output) as path:
+                run.monitor.predictor.save(path)
+            console.print(f"The new predictor: {path}")
 
 
 class Run:
@@ -109,6 +114,8 @@ class Run:
         built = self._parser.instantiate(others)
         self.model = built.model
         self.monitor = built.monitor
+        if self.settings.get("predictor"):
+            self.monitor = SavedPredictor.like(built.monitor, self.settings.predictor, self.command == "calibrate")
         if built.get("optimizer"):
             self._replace_optimizer(built.optimizer, built.get("lr_scheduler"))
         self.monitor.about = {"recipe": self._recipe_digest(), "seed": self._fit_record.config.get("seed_everything")}
@@ -135,7 +142,7 @@ class Run:
             raise HumbleError(f"There is no data. Pass {data_options}.")
         checkpoint = self.settings.ckpt_path
         with harmless_objects(local(checkpoint)) if checkpoint else nullcontext():
-            getattr(self.trainer, self.command)(self.model, **options)
+            getattr(self.trainer, "test" if self.command == "calibrate" else self.command)(self.model, **options)
 
     def _set_seed(self) -> None:
         seed = self.settings.seed_everything
@@ -201,8 +208,6 @@ class Run:
             text = self._parser.dump(self.settings, skip_unset=False)
             return [self.monitor, KeepConfig(text, self.plain_settings())]
         self.writer = PredictionWriter(self.settings.output)
-        if self.settings.predictor:
-            return [SavedPredictor(self.settings.predictor, self.monitor.adapter), self.writer]
         return [self.monitor, self.writer]
 
     def _default_logger(self, root: str | Path) -> Any:

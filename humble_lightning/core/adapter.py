@@ -21,6 +21,9 @@ type Key = str | int | tuple[str | int, ...]
 
 STAGES = ("train", "val", "test")
 
+#: The settings that say how batches are taken apart, which may change with the data. What is called may not.
+DATA_SETTINGS = ("inputs", "target", "mask", "groups", "slices")
+
 _ONE_INPUT = Signature(names=("x",), required=("x",), open_ended=False)
 
 
@@ -41,6 +44,8 @@ class Adapter:
         ignore_index: The target of rows or positions that have no label.
         mask: Where the batch says which rows or positions count, as booleans, as indices of rows, or as the number of
             first rows: a key or a function of the batch. A dictionary gives one for ``train``, ``val`` and ``test``.
+        groups: Where the batch says which rows are one sample, such as a patient's: a key or a function of the batch.
+        slices: The same, for the parts that get figures of their own, such as sites.
     """
 
     inputs: Key | list[Key] | dict[str, Key] | Callable[[Any], Any] | None = None
@@ -53,6 +58,8 @@ class Adapter:
     output_kind: str | None = None
     ignore_index: int | None = None
     mask: Key | Callable[[Any], Any] | dict[str, Any] | None = None
+    groups: Key | Callable[[Any], Any] | None = None
+    slices: Key | Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -87,12 +94,17 @@ class Adapter:
 
     def mask_of(self, batch: Any) -> Tensor | int | None:
         """The value of one stage's mask."""
-        if self.mask is None or callable(self.mask):
-            return self.mask and self.mask(batch)
+        return self.value_of("mask", batch)
+
+    def value_of(self, setting: str, batch: Any) -> Any:
+        """What ``mask``, ``groups`` or ``slices`` names in a batch. By default, a named tuple's field of that name."""
+        key = getattr(self, setting)
+        if key is None:
+            return getattr(batch, setting, None) if setting != "mask" and isinstance(batch, tuple) else None
         try:
-            return pick(batch, self.mask)
+            return key(batch) if callable(key) else pick(batch, key)
         except LookupError:
-            raise HumbleError(f"The adapter's mask is {self.mask!r}, which the batch lacks.") from None
+            raise HumbleError(f"{setting}={key!r} names nothing in the batch.") from None
 
     def target_key(self, batch: Any, module: nn.Module) -> Any:
         """``target``, or else where batches like this one usually hold it."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from humble_lightning.core.plain import plain
-from humble_lightning.errors import HumbleError, check_choice, check_fraction
+from humble_lightning.errors import HumbleError, check_choice, check_fraction, check_positive
 
 DEFAULT_DEFERRAL = 0.25
+DEFAULT_CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
@@ -39,43 +40,111 @@ def as_conformal(value: Conformal | Mapping[str, Any] | float | None) -> Conform
 
 
 @dataclass(frozen=True)
+class Costs:
+    """What each outcome costs, in any one unit. The label, and the gate too, then minimise the expected cost.
+
+    Args:
+        errors: ``errors[true][said]``, for each pair of classes.
+        deferral: The cost of handing a row to a human. Without it, the gate defers the costliest rows up to its aim.
+    """
+
+    errors: list[list[float]]
+    deferral: float | None = None
+
+    def __post_init__(self) -> None:
+        errors = plain(self.errors.tolist() if hasattr(self.errors, "tolist") else self.errors)
+        rows = errors if isinstance(errors, list | tuple) else []
+        if len(rows) < 2 or any(not isinstance(row, list | tuple) or len(row) != len(rows) for row in rows):
+            raise HumbleError(f"The costs' errors need a row and a column for each class, and are {errors!r}.")
+        object.__setattr__(
+            self, "errors", [[check_positive("A cost", cost, zero=True) for cost in row] for row in rows]
+        )
+        if self.deferral is not None:
+            object.__setattr__(self, "deferral", check_positive("The cost of deferral", self.deferral, zero=True))
+
+
+def as_costs(value: Costs | Mapping[str, Any] | None) -> Costs | None:
+    """A file holds them as a dictionary."""
+    if not isinstance(value, Costs | Mapping | None):
+        raise HumbleError(f"costs takes Costs(errors, deferral), not {value!r}.")
+    return Costs(**value) if isinstance(value, Mapping) else value
+
+
+@dataclass(frozen=True)
 class Aims:
     """What calibration aims at.
 
     Args:
-        deferral: The share of inputs to hand to a human. 0.25 unless ``max_risk`` is set.
+        deferral: The share of inputs to hand to a human. 0.25 unless ``max_risk`` or a cost of deferral is set.
         max_risk: Instead, a bound on the error rate among the inputs that are answered.
-        confidence: With which ``max_risk`` holds.
-        temperature: Whether to fit a temperature.
+        confidence: With which ``max_risk`` holds, 0.95 by default. If it is set, ``max_missed`` holds with it too.
+        temperature: Whether to fit a temperature. ``"bias"`` fits an offset for each class too.
         conformal: The prediction sets or intervals.
+        max_missed: Instead, a bound on the share of true labels that the sets miss.
+        costs: What errors and deferral cost.
     """
 
     deferral: float | None = None
     max_risk: float | None = None
-    confidence: float = 0.95
-    temperature: bool = False
+    confidence: float | None = None
+    temperature: bool | Literal["bias"] = False
     conformal: Conformal | None = None
+    max_missed: float | None = None
+    costs: Costs | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "conformal", as_conformal(self.conformal))
+        object.__setattr__(self, "costs", as_costs(self.costs))
         if self.deferral is not None and self.max_risk is not None:
             raise HumbleError("Set either deferral or max_risk, not both: each decides the threshold alone.")
+        if self.deferral_cost is not None and (self.deferral is not None or self.max_risk is not None):
+            raise HumbleError("A cost of deferral decides the threshold alone. Leave deferral and max_risk unset.")
+        if self.conformal is not None and self.max_missed is not None:
+            raise HumbleError("Set either conformal or max_missed, not both: each decides the sets alone.")
         if self.deferral is not None:
             check_fraction("deferral", self.deferral, ends=True)
-        if self.max_risk is not None:
-            check_fraction("max_risk", self.max_risk)
-        check_fraction("confidence", self.confidence)
-        check_choice("temperature", self.temperature, (False, True))
-        object.__setattr__(self, "conformal", as_conformal(self.conformal))
+        for name in ("max_risk", "confidence", "max_missed"):
+            if getattr(self, name) is not None:
+                check_fraction(name, getattr(self, name))
+        check_choice("temperature", self.temperature, (False, True, "bias"))
 
     @property
     def share(self) -> float:
-        """The share to defer, where no risk is set."""
+        """The share to defer, where neither a risk nor a cost decides."""
         return DEFAULT_DEFERRAL if self.deferral is None else self.deferral
 
+    @property
+    def deferral_cost(self) -> float | None:
+        """Rows whose expected cost is higher are deferred."""
+        return self.costs.deferral if self.costs else None
+
+    @property
+    def sets(self) -> Conformal | None:
+        """The sets that either ``conformal`` or ``max_missed`` asks for."""
+        return self.conformal if self.max_missed is None else Conformal(1 - self.max_missed)
+
+    @property
+    def set_confidence(self) -> float | None:
+        """With which the sets keep their promise. ``None`` where they do on average."""
+        return None if self.max_missed is None else self.confidence
+
+    def check_score(self, score: Any) -> None:
+        """Refuses a score that a cost of deferral is no threshold on."""
+        if self.deferral_cost is not None and score not in (None, "cost"):
+            raise HumbleError("With a cost of deferral the gate ranks by the expected cost. Leave score unset.")
+
+    def given(self) -> dict[str, Any]:
+        """Those that are not at their defaults, by name."""
+        return {name: value for name, value in vars(self).items() if value is not None and value is not False}
+
     def updated(self, **changes: Any) -> Aims:
-        """These aims with some changed. A new ``deferral`` or ``max_risk`` replaces the other."""
+        """These aims with some changed. A new aim for the gate, or for the sets, replaces the former one."""
         for name in changes:
             check_choice("An aim", name, list(vars(self)))
-        new_gate = changes.get("deferral") is not None or changes.get("max_risk") is not None
-        cleared: dict[str, Any] = {"deferral": None, "max_risk": None} if new_gate else {}
+        new = Aims(**changes)
+        cleared: dict[str, Any] = {}
+        if new.deferral is not None or new.max_risk is not None or new.deferral_cost is not None:
+            cleared |= {"deferral": None, "max_risk": None, "costs": self.costs and Costs(self.costs.errors)}
+        if new.sets is not None:
+            cleared |= {"conformal": None, "max_missed": None}
         return dataclasses.replace(self, **cleared | changes)

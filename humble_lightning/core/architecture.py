@@ -16,6 +16,7 @@ from humble_lightning.core import isolation
 from humble_lightning.core.adapter import Adapter
 from humble_lightning.core.batch import Batch, shared_length
 from humble_lightning.core.padding import Padding, find_padding
+from humble_lightning.core.tags import Tags
 from humble_lightning.core.tensors import nearly_equal
 from humble_lightning.core.trees import Inputs, map_tensors, take_rows, tensors_in
 from humble_lightning.errors import HumbleError
@@ -120,11 +121,20 @@ class Architecture:
         return Batch.of(inputs, target, cuttable=self.traits.cuttable, size=size, padding=self.traits.padding)
 
     def split(self, batch: Any, adapter: Adapter | None = None) -> Batch:
-        """A batch as a loader gives it, taken apart. One stage's ``adapter`` does so with its mask too."""
+        """A batch as a loader gives it, taken apart. One stage's ``adapter`` adds its groups, slices and mask."""
         if isinstance(batch, Batch):
             return batch
-        whole = self.batch(*(adapter or self.adapter).split(batch, self.module))
-        return whole if adapter is None else whole.masked(adapter.mask_of(batch))[0]
+        if adapter is None:
+            return self.batch(*self.adapter.split(batch, self.module))
+        return self.tagged(batch, adapter).masked(adapter.mask_of(batch))[0]
+
+    def tagged(self, batch: Any, adapter: Adapter) -> Batch:
+        """All rows of a loader's batch, with their groups and slices."""
+        whole = self.batch(*adapter.split(batch, self.module))
+        if whole.size is None:
+            return whole
+        tags = Tags.of(adapter.value_of("groups", batch), adapter.value_of("slices", batch), whole.size)
+        return dataclasses.replace(whole, tags=tags)
 
     def spans(self, batch: Batch) -> list[slice]:
         """Runs of a batch's rows whose outputs are small enough to be pooled and measured at once."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from humble_lightning.core.digests import digest, row_hashes, scramble
 from humble_lightning.core.labels import IGNORED
 from humble_lightning.core.padding import Padding, without_padding
+from humble_lightning.core.tags import Tags
 from humble_lightning.core.trees import Inputs, fields_of, take_rows, tensors_in, to_device
 from humble_lightning.errors import HumbleError
 
@@ -36,6 +37,7 @@ class Batch:
         size: The number of rows that the network gives for ``inputs``, where it is known.
         kept: The positions of the rows that count, or ``None`` for all.
         padding: What marks the padding of its sequences, if it has any.
+        tags: The groups and slices of the rows that run.
     """
 
     inputs: Inputs
@@ -44,6 +46,7 @@ class Batch:
     size: int | None = None
     kept: Tensor | None = None
     padding: Padding | None = None
+    tags: Tags = dataclasses.field(default_factory=Tags)
 
     @classmethod
     def of(
@@ -81,7 +84,8 @@ class Batch:
     def take(self, rows: Index) -> Batch:
         """The batch of some of these rows."""
         if self.cuttable:
-            return Batch.of(*take_rows((self.inputs, self.target), rows), padding=self.padding)
+            part = Batch.of(*take_rows((self.inputs, self.target), rows), padding=self.padding)
+            return dataclasses.replace(part, tags=self.tags.take(rows))
         counted = torch.arange(len(self)) if self.kept is None else self.kept
         kept = counted[rows.cpu() if isinstance(rows, Tensor) else rows]
         everything = torch.equal(kept, torch.arange(self.size or 0))
@@ -142,6 +146,15 @@ class Batch:
     def has_own_fingerprints(self) -> bool:
         """Whether a row has the same fingerprint in any batch."""
         return self.cuttable or self._membership() is not None
+
+    @property
+    def groups(self) -> Tensor | None:
+        """An integer for each row that counts, which is the same for the rows of one sample."""
+        return self.select(self.tags.rows).get("group")
+
+    def identities(self) -> Tensor:
+        """The groups, or without any the fingerprints: what decides on which side of a split a row lies."""
+        return self.fingerprints() if self.groups is None else self.groups
 
     def fingerprints(self) -> Tensor:
         """One integer for each row that counts, by which equal inputs are recognised."""

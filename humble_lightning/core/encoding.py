@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from humble_lightning.core.adapter import Adapter
+from humble_lightning.core.adapter import DATA_SETTINGS, Adapter
 from humble_lightning.core.architecture import CALL_ERRORS, Architecture, Traits
 from humble_lightning.core.digests import digest
 from humble_lightning.core.network import Network
@@ -141,8 +141,7 @@ class Decoder:
                 f"The adapter's {' and '.join(missing)} was a function, which a file cannot hold. Pass the same "
                 "adapter to load_predictor."
             )
-        # How batches are taken apart may change with the data. What is called may not.
-        replaced = {name: value for name, value in given.items() if name in ("inputs", "target", "mask", *needed)}
+        replaced = {name: value for name, value in given.items() if name in (*DATA_SETTINGS, *needed)}
         return Architecture(self.module, Adapter(**adapter | replaced), paired, Traits(**traits))
 
 

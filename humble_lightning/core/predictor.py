@@ -38,7 +38,7 @@ def check_score(score: str | Score | None, task: Task, several: bool, own_names:
     if isinstance(score, Score):
         score.check(task)
         score = score.stand_in
-    if score is None:
+    if score in (None, task.default_score):
         return
     check_choice("score", score, (*task.scores, *(name for name in own_names if name != "aleatoric")))
     supplied = score == "mutual_information" and "aleatoric" in own_names
@@ -79,13 +79,14 @@ class Predictor(nn.Module, Savable):
         super().__init__()
         self.draws = draws
         self.task = task
-        self.score = score or task.scores[0]
+        self.score = score or task.default_score
         self.threshold = threshold
         self.aims = aims if isinstance(aims, Aims) else Aims(**aims or {})
         self.inputs = InputSpec(**inputs or {})
         self.info = info or {}
-        #: The fingerprints of the rows that calibrated it in this process. Its file holds nothing of them.
+        #: The fingerprints and the groups of the rows that calibrated it in this process. Its file holds none of them.
         self.calibration_rows = torch.empty(0, dtype=torch.int64)
+        self.calibration_groups = torch.empty(0, dtype=torch.int64)
         check_score(self.score, task, draws.count > 1, draws.own_names)
         self.eval()
 

@@ -14,6 +14,7 @@ from humble_lightning.core.draws import Draws
 from humble_lightning.core.savable import Savable
 from humble_lightning.core.tensors import at_least_float32
 from humble_lightning.core.trees import Inputs, Rows, join_rows
+from humble_lightning.errors import HumbleError
 
 # Mixing makes many passes over the outputs, so on a CPU it takes as many at a time as stay in the cache.
 MIX_LIMIT = 2**19
@@ -72,6 +73,10 @@ class Task(nn.Module, Savable):
     #: What a row's ``error`` is called, and where it needs saying, what makes a row wrong.
     error_name: ClassVar[str]
     wrong_means: ClassVar[str] = ""
+    #: The fields of its answers that a drift alarm watches.
+    watched: ClassVar[tuple[str, ...]] = ("score",)
+    #: What a row's ``parts`` are called.
+    part_name: ClassVar[str] = "class"
     #: Whether its outputs are separate yes-or-no questions. It decides between tasks that explain a step alike.
     independent: ClassVar[bool] = False
     #: Whether its targets lie on the input's own grid, so that the input must not be moved without them.
@@ -112,6 +117,11 @@ class Task(nn.Module, Savable):
 
     def check_outputs(self, outputs: Tensor, squashed: bool) -> None:
         """Refuses outputs that contradict ``output``. ``squashed`` ones came straight from a softmax or sigmoid."""
+
+    def adopt(self, outputs: Tensor) -> None:
+        """Sees a few rows' outputs before calibration. It refuses names and aims that do not fit them."""
+        if self.names is not None and len(self.names) != (needed := self.name_count(outputs)):
+            raise HumbleError(f"The model needs {needed} names, one for each class or target, and got {self.names}.")
 
     def name_count(self, outputs: Tensor) -> int:
         """How many ``names`` one network's outputs need."""
@@ -155,6 +165,11 @@ class Task(nn.Module, Savable):
         """Pools outputs of shape ``(draws, rows, ...)``, with what ``Draws.own`` gave and ``score`` will need."""
         raise NotImplementedError
 
+    @property
+    def default_score(self) -> str:
+        """What the gate ranks by, unless the user chooses."""
+        return self.scores[0]
+
     def score(self, name: str, mixture: Mixture) -> Tensor:
         """One number for each row. Larger means less sure."""
         raise NotImplementedError
@@ -184,24 +199,32 @@ class Task(nn.Module, Savable):
         raise NotImplementedError
 
     def condensed(self, mixture: Mixture, target: Tensor, seeds: Tensor) -> Rows:
-        """What calibration keeps of each row, ``target`` among it. ``score`` and the next three methods get just that.
+        """What calibration keeps of each row, ``target`` among it. ``score`` and the next five methods get just that.
+
+        To it is added each row's ``group``, where rows have one.
 
         ``seeds`` holds an integer for each row, for a task that keeps a random part.
         """
         return mixture | {"target": target}
 
-    def outcomes(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Each condensed row's loss, and its ``error`` as ``row_values`` has it."""
-        nothing = torch.zeros(len(rows["target"]), dtype=torch.bool)
-        prediction = self.predict(rows, nothing.float(), nothing)
-        return self.wrong(rows, rows["target"]), self.row_values(prediction, rows["target"])["error"]
+    def outcomes(self, rows: Rows) -> Rows:
+        """Each condensed row's loss ``wrong``, its ``error`` as in ``row_values``, and a finer ``loss`` without ties.
+
+        ``kind`` is an integer by which data may be sorted without its rows being any less independent.
+        """
+        raise NotImplementedError
+
+    def watched_values(self, rows: Rows, score: Tensor) -> Rows:
+        """The ``watched`` fields of the answers to condensed rows."""
+        answer = self.predict(rows, score, score.isnan())
+        return {name: getattr(answer, name) for name in self.watched}
 
     def tune(self, mixture: Mixture, target: Tensor) -> list[str]:
         """Fits the temperature or the noise, and returns notes for the user."""
         raise NotImplementedError
 
-    def conformalise(self, mixture: Mixture, target: Tensor) -> list[str]:
-        """Fits the sets or intervals, and returns notes for the user."""
+    def conformalise(self, mixture: Mixture, target: Tensor, confidence: float | None) -> list[str]:
+        """Fits the sets or intervals, to hold on average or with ``confidence``, and returns notes for the user."""
         raise NotImplementedError
 
     # Attacking
@@ -235,6 +258,18 @@ class Task(nn.Module, Savable):
         independent, it holds the ``low`` and ``high`` end of each point's interval too.
         """
         raise NotImplementedError
+
+    def parts(self, rows: Rows) -> tuple[Tensor, list[str]] | None:
+        """The class or range that each kept row counts in, and their names. ``None`` where a row is of several."""
+        return None
+
+    def part_figures(self, metrics: dict[str, Any]) -> list[dict[str, Any]]:
+        """Where a row is of several parts: the ``name``, ``rows`` and ``metrics`` of each."""
+        return []
+
+    def checks(self, rows: Rows, metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
+        """The name and the message of each fault that only this task can see."""
+        yield from ()
 
     def beats_chance(self, rows: Rows, metrics: dict[str, Any]) -> bool:
         """Whether the model is shown to do better than the best constant answer."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from humble_lightning.data.assignment import hashes
+from humble_lightning.core.tags import hashes
 from humble_lightning.data.images import Images, image_format
 from humble_lightning.data.splits import Content, consecutive
 from humble_lightning.errors import HumbleError
@@ -54,7 +54,8 @@ class NPZ(Images):
 
     Args:
         path: It holds uint8 ``train_images`` and ``train_labels``, perhaps the same for ``val`` and ``test``, and
-            perhaps ``class_names``.
+            perhaps ``class_names``. ``train_groups`` and so on mark the rows of one sample, which share a split, and
+            ``train_slices`` those that get figures of their own.
     """
 
     def __init__(self, path: str | Path, **kwargs: Any) -> None:
@@ -77,6 +78,12 @@ class NPZ(Images):
             names = arrays["class_names"].astype(str).tolist()
         content = _content(parts, names, source=str(self.path.resolve()))
         content.keys = hashes(image.tobytes() for image in content.inputs.numpy())[:, None]
+        for tag in ("groups", "slices"):
+            if any(f"{part}_{tag}" in arrays for part in parts):
+                columns = [arrays.get(f"{part}_{tag}", np.empty(0)).reshape(-1) for part in parts]
+                if list(map(len, columns)) != [len(part.labels) for part in parts.values()]:
+                    raise HumbleError(f"{self.path} needs an entry of {tag} for each image of each part, or none.")
+                content.tags[tag] = np.concatenate(columns)
         # A file with its own test part, split by numbers of rows, is a standard set such as CIFAR-10.
         counts_rows = any(isinstance(size, int) and size > 0 for size in self.sizes.values())
         content.is_fixed = "test" in parts and counts_rows

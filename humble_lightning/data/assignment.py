@@ -1,12 +1,9 @@
 """Which split each row belongs to: by its position in fixed data, by its own identity, or as a checkpoint recorded."""
 
-import hashlib
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
-from humble_lightning.core.digests import scramble
+from humble_lightning.core.tags import lots, mixed
 from humble_lightning.errors import HumbleError
 
 #: A split's place here is its code in checkpoints.
@@ -18,20 +15,6 @@ UNKNOWN = -1
 type Parts = dict[str, Tensor]
 #: A fraction or a number of rows for each split, in the order in which they are drawn.
 type Sizes = dict[str, int | float]
-
-
-def hashes(values: Iterable[str | bytes]) -> Tensor:
-    """Returns a 64-bit integer for each value, the same in any process, of shape ``(values,)``."""
-    numbers = []
-    for value in values:
-        data = value.encode(errors="backslashreplace") if isinstance(value, str) else value
-        numbers.append(int.from_bytes(hashlib.sha256(data).digest()[:8], signed=True))
-    return torch.tensor(numbers, dtype=torch.int64)
-
-
-def mixed(values: Tensor, salt: Tensor) -> Tensor:
-    """Returns 64-bit integers that look random, and independent for each ``salt``, which broadcasts."""
-    return scramble(scramble(scramble(values) + salt))
 
 
 def numbered(identities: Tensor) -> Tensor:
@@ -84,17 +67,18 @@ def by_identity(given: Parts, sizes: Sizes, calibration_from: str, seed: int, id
         if split in parts:
             continue
         origin = calibration_from if split == "calibration" else "train"
-        lots = _lots(identities[parts[origin]], f"{seed} {origin}")
-        lots, order = lots.sort(stable=True)
+        drawn, order = lots(identities[parts[origin]], f"{seed} {origin}").sort(stable=True)
         remaining = parts[origin][order]
         if isinstance(size, int):
             count = size
             remaining = remaining.flip(0)
         else:
             starts[origin] += size
-            count = int((lots < starts[origin]).sum())
+            count = int((drawn < starts[origin]).sum())
             if count in (0, len(remaining)):
                 count = _row_count(size, len(given.get(origin, remaining)))
+        if count and count < len(remaining):  # rows of one identity stay together
+            count += int((identities[remaining[count:]] == identities[remaining[count - 1]]).sum())
         _check_count(split, count, origin, len(remaining))
         parts[split] = remaining[:count]
         parts[origin] = remaining[count:]
@@ -140,11 +124,6 @@ def with_codes(parts: Parts, codes: Tensor) -> Parts:
     """Returns the parts with each row moved to the split of its code. The rows keep their order."""
     order = torch.cat([parts[split] for split in SPLITS])
     return {split: order[codes[order] == code] for code, split in enumerate(SPLITS)}
-
-
-def _lots(identities: Tensor, salt: str) -> Tensor:
-    bits = 52
-    return (mixed(identities, hashes([salt])) & (2**bits - 1)).double() / 2**bits
 
 
 def _row_count(size: int | float, whole: int) -> int:

@@ -7,10 +7,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from humble_lightning.data.assignment import hashes
+from humble_lightning.core.tags import hashes
 from humble_lightning.data.images import Images, image_format
 from humble_lightning.data.photos import (
     has_image_ending,
@@ -54,6 +55,9 @@ class ImageFolders(Images):
         workers: Processes that read ahead for such a set.
         white: The value of white in files of more than 8 bits, such as 4095 for 12. By default 65535, or 1 for floats.
         top_is_class: Whether the top folders are the classes, even if they look like splits.
+        groups: A regular expression that finds, in each image's path below its class, the sample that it belongs to,
+            such as ``patient\\d+``. The images of one sample share a split.
+        slices: The same, for the parts that get figures of their own, such as sites.
     """
 
     def __init__(
@@ -65,6 +69,8 @@ class ImageFolders(Images):
         workers: int = 0,
         white: int | None = None,
         top_is_class: bool = False,
+        groups: str | None = None,
+        slices: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -78,6 +84,7 @@ class ImageFolders(Images):
         self.workers = check_count("workers", workers, 0)
         self.white = None if white is None else check_count("white", white)
         self.top_is_class = top_is_class
+        self.patterns = {tag: _compiled(tag, text) for tag, text in (("groups", groups), ("slices", slices)) if text}
 
     def read(self) -> Content:
         """Returns the images, with the classes numbered in the order of their names. Every file is read once."""
@@ -107,6 +114,8 @@ class ImageFolders(Images):
         # A photo is its bytes, under any name. Once edited, it is still known by its place.
         identities = hashes(Path(path).read_bytes() for path in paths)
         top = len(str(self.path))
+        depth = 2 if self._part_folders()["train"] == self.path else 3
+        below_classes = ["/".join(normalise_name(path[top:]).split(os.sep)[depth:]) for path in paths]  # noqa: PTH206
         places = hashes(normalise_name(os.path.splitext(path[top:])[0]) for path in paths)  # noqa: PTH122
         return Content(
             targets=torch.tensor(labels),
@@ -117,6 +126,7 @@ class ImageFolders(Images):
             inputs=inputs,
             row_names=[normalise_name(path.rpartition(os.sep)[2]) for path in paths],
             keys=torch.stack([identities, places], 1),
+            tags={tag: _found(tag, pattern, below_classes) for tag, pattern in self.patterns.items()},
         )
 
     def _part_folders(self) -> dict[str, Path]:
@@ -176,6 +186,23 @@ class _Photos:
         for rows in chunks:
             images[rows] = self[rows]
         return images
+
+
+def _compiled(tag: str, pattern: str) -> re.Pattern:
+    try:
+        return re.compile(pattern)
+    except re.PatternError as error:
+        raise HumbleError(f"{tag} must be a regular expression, and {pattern!r} is none: {error}.") from None
+
+
+def _found(tag: str, pattern: re.Pattern, paths: list[str]) -> np.ndarray:
+    """What the pattern's first brackets match, or else all of it."""
+    texts = []
+    for path in paths:
+        if not (match := pattern.search(path)) or not (text := match[min(1, pattern.groups)]):
+            raise HumbleError(f"{tag}={pattern.pattern!r} finds nothing in {path}.")
+        texts.append(text)
+    return np.array(texts, dtype=object)
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
 from humble_lightning.core.devices import sent
-from humble_lightning.data.splits import Batches, Splits
+from humble_lightning.data.batches import Batches
+from humble_lightning.data.splits import Splits
 from humble_lightning.errors import check_count
 
 # Larger sets stay in host memory, and move a batch at a time.

@@ -1,19 +1,22 @@
 """Divides a data set into training, validation, calibration and test rows."""
 
 import functools
+import itertools
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from humble_lightning.core.digests import digest
+from humble_lightning.core.tags import Tags, hashes, mixed
 from humble_lightning.data import assignment
 from humble_lightning.data.assignment import SPLITS, TRAIN, UNKNOWN, Parts
+from humble_lightning.data.batches import Tagged, as_is
 from humble_lightning.errors import HumbleError, check_choice, check_count, check_fraction
 from humble_lightning.files import check_version
 
@@ -46,6 +49,13 @@ class Content:
     keys: Tensor | None = None
     #: Whether the source is a standard one, whose splits go by position although its rows have keys.
     is_fixed: bool = False
+    #: Each row's entry of ``groups`` and of ``slices``, where the data has them.
+    tags: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @functools.cached_property
+    def groups(self) -> Tensor | None:
+        """An integer for each row, which is the same for the rows of one sample."""
+        return Tags.of(self.tags.get("groups"), None, len(self.targets)).rows.get("group")
 
 
 class Splits(LightningDataModule):
@@ -191,9 +201,24 @@ class Splits(LightningDataModule):
     def _drawn(self) -> Parts:
         content = self.content
         arguments = (content.parts, self.sizes, self.calibration_from, self.seed)
+        if content.groups is not None:
+            return self._apart(assignment.by_identity(*arguments, content.groups))
         if content.keys is None or content.is_fixed or self.by_position:
             return assignment.by_position(*arguments)
         return assignment.by_identity(*arguments, content.keys[:, 0])
+
+    def _apart(self, parts: Parts) -> Parts:
+        """Refuses splits that share a group, as the source's own or a checkpoint's may."""
+        groups = self.content.groups
+        for first, second in itertools.combinations(parts, 2) if groups is not None else ():
+            assert groups is not None
+            if len(shared := parts[first][torch.isin(groups[parts[first]], groups[parts[second]])]):
+                name = self.content.tags["groups"][int(shared[0])]
+                raise HumbleError(
+                    f"The group '{name}' of {self.content.source} has both {first} and {second} rows, which would "
+                    "flatter the figures. Keep each group in one split, and fit again."
+                )
+        return parts
 
     def _settings(self) -> list[Any]:
         return [*self.sizes.values(), self.calibration_from, self.seed]
@@ -210,7 +235,7 @@ class Splits(LightningDataModule):
         """While all targets are as they were, a row's position is one more way to know it."""
         content = self.content
         assert content.keys is not None
-        positions = assignment.mixed(torch.arange(len(content.keys)), assignment.hashes([digest(content.targets)]))
+        positions = mixed(torch.arange(len(content.keys)), hashes([digest(content.targets)]))
         return torch.column_stack([content.keys, positions])
 
     def _record(self) -> dict[str, Tensor] | None:
@@ -231,7 +256,7 @@ class Splits(LightningDataModule):
                 f"trained with, from {state['source']}. It does not list its rows, so its training rows could land in "
                 "calibration or testing. Restore them, or fit again."
             )
-        self.rows = parts
+        self.rows = self._apart(parts)
 
     def _restore_by_keys(self, state: dict[str, Any]) -> None:
         content = self.content
@@ -258,7 +283,7 @@ class Splits(LightningDataModule):
         for split in ("train", "calibration", "test"):
             if len(self.rows[split]) and not len(parts[split]):
                 raise HumbleError(f"{content.source} has none of this checkpoint's {split} rows left, and no new ones.")
-        self.rows = parts
+        self.rows = self._apart(parts)
 
         is_absent = ~torch.isin(torch.arange(len(record["keys"])), records)
         self._absent = {name: values[is_absent] for name, values in record.items()}
@@ -273,39 +298,9 @@ class Splits(LightningDataModule):
 
     def _loader(self, split: str, batch_size: int, **options: Any) -> DataLoader:
         dataset = self.dataset(self.rows[split], split)
+        if self.content.tags:
+            dataset = Tagged(dataset, self.content.groups, self.content.tags.get("slices"))
         return DataLoader(dataset, batch_size=batch_size, collate_fn=as_is, num_workers=self.workers, **options)
-
-
-class Batches(Dataset):
-    """A data set that builds each batch in one go. Its loader needs ``collate_fn=as_is``.
-
-    Args:
-        rows: The source's indices of this set's rows, of shape ``(rows,)``.
-    """
-
-    def __init__(self, rows: Tensor) -> None:
-        self.rows = rows
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitems__(self, indices: Sequence[int]) -> Any:
-        return self.batch(self.rows[list(indices)])
-
-    def __getitem__(self, index: int) -> Any:
-        batch = self.__getitems__([index])
-        if isinstance(batch, dict):
-            return {key: part[0] for key, part in batch.items()}
-        return tuple(part[0] for part in batch)
-
-    def batch(self, rows: Tensor) -> Any:
-        """Returns a tuple or a dictionary whose parts have one entry for each of the source's ``rows``."""
-        raise NotImplementedError
-
-
-def as_is[T](batch: T) -> T:
-    """The ``collate_fn`` of ``Batches``, whose batches are whole already."""
-    return batch
 
 
 def consecutive(counts: dict[str, int]) -> dict[str, Tensor]:

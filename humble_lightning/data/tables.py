@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from humble_lightning.data.assignment import hashes, mixed, numbered
+from humble_lightning.core.tags import hashes, mixed
+from humble_lightning.data.assignment import numbered
+from humble_lightning.data.batches import Batches
 from humble_lightning.data.csv_file import MISSING, CSVFile, describe_bad_cell
 from humble_lightning.data.csv_lines import column_key
 from humble_lightning.data.limits import UNLIMITED, column_limits
-from humble_lightning.data.splits import Batches, Content, Splits
+from humble_lightning.data.splits import Content, Splits
 from humble_lightning.errors import HumbleError, check_choice, check_count
 from humble_lightning.files import existing
 
@@ -43,6 +45,8 @@ class CSV(Splits):
         encoding: Of the file.
         test_rows: A JSON file that lists the test rows, counted from 0, of each of several standard splits.
         fold: Which of those splits to use.
+        groups: A column whose equal cells mark the rows of one sample, such as a patient. They share a split.
+        slices: A column whose values each get figures of their own, such as a site.
     """
 
     def __init__(
@@ -57,6 +61,8 @@ class CSV(Splits):
         encoding: str = "utf-8",
         test_rows: str | Path | None = None,
         fold: int = 0,
+        groups: str | None = None,
+        slices: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -70,12 +76,13 @@ class CSV(Splits):
         self.encoding = encoding
         self.test_rows = test_rows and existing(test_rows, "file of test rows")
         self.fold = check_count("fold", fold, 0)
+        self.tag_columns = {tag: name for tag, name in (("groups", groups), ("slices", slices)) if name}
         if not self.targets or (classify and len(self.targets) > 1):
             raise HumbleError("Name one target column, or several for regression.")
 
     def read(self) -> Content:
         """Returns inputs of shape ``(rows, inputs)``: the features, and then each categorical column one-hot."""
-        named = [*self.targets, *self.categorical]
+        named = [*self.targets, *self.categorical, *self.tag_columns.values()]
         if self.row_name:
             named.append(self.row_name)
         file = CSVFile(self.path, named + list(self.features or ()), self.encoding)
@@ -110,6 +117,7 @@ class CSV(Splits):
             inputs=inputs,
             keys=self._row_keys(inputs, targets, input_format["features"], texts),
             is_fixed=bool(self.test_rows),
+            tags={tag: _tags(file, name, texts[name]) for tag, name in self.tag_columns.items()},
         )
 
     @property
@@ -246,6 +254,16 @@ def far_cells(file: CSVFile, inputs: Tensor, input_format: dict[str, Any]) -> di
             f"which is far {side} the range of the training rows"
         )
     return problems
+
+
+def _tags(file: CSVFile, name: str, texts: list[str]) -> np.ndarray:
+    """Spellings that differ in letter case alone are one."""
+    spellings: dict[str, str] = {}
+    for row, text in enumerate(texts):
+        if text.lower() in MISSING and text.lower() not in CATEGORY_NAMES:
+            raise HumbleError(f"In {file.path}, {describe_bad_cell(row, name, text)}.")
+        spellings.setdefault(_spelling(text).casefold(), _spelling(text))
+    return np.array([spellings[_spelling(text).casefold()] for text in texts], dtype=object)
 
 
 def _hash_numbers(values: Tensor, names: Sequence[str]) -> Tensor:

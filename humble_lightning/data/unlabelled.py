@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from humble_lightning.data.arrays import byte_images, read_npz
+from humble_lightning.data.batches import Batches, as_is
 from humble_lightning.data.csv_file import CSVFile
 from humble_lightning.data.images import as_floats
 from humble_lightning.data.photos import has_image_ending, image_files, read_photos
-from humble_lightning.data.splits import Batches, as_is
 from humble_lightning.data.tables import far_cells, read_rows
 from humble_lightning.errors import HumbleError
 from humble_lightning.files import existing

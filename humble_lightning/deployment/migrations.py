@@ -14,7 +14,7 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     predictor["aims"] = {
         "deferral": fitted.get("deferral_asked"),
         "max_risk": fitted.get("max_risk"),
-        "confidence": fitted.get("confidence", 0.95),
+        "confidence": fitted.get("confidence") if fitted.get("max_risk") else None,
         "temperature": task.get("temperature") is not None,
         "conformal": task["conformal"],
     }

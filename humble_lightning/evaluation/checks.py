@@ -1,9 +1,12 @@
 """Plain-language warnings about results that look better than they are."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
+from humble_lightning.core.task import Task
+from humble_lightning.evaluation.breakdown import much_worse
 from humble_lightning.evaluation.results import Results
 from humble_lightning.metrics.detection import auroc
 
@@ -13,9 +16,15 @@ LEAST_EPISTEMIC_SHARE = 1e-3
 LEAST_ERRORS = 20
 
 
-def run_checks(results: Results, beats_chance: bool, masked_rows: list[bool]) -> list[dict[str, str]]:
+def run_checks(results: Results, task: Task, metrics: dict[str, Any], masked_rows: list[bool]) -> list[dict[str, str]]:
     """Each finding's ``check`` and ``message``. ``masked_rows`` says of each probed row whether it hid its gradient."""
-    found = [*_model(results, beats_chance), *_attacks(results, masked_rows)]
+    rows = results.rows["clean"]
+    found = [*_model(results, task.beats_chance(rows, metrics)), *task.checks(rows, metrics)]
+    clean = results.conditions["clean"]
+    if task.parts(rows) is not None:  # of pixels, the rare classes are always the harder
+        found += [("classes", message) for message in much_worse(clean["classes"], task.part_name)]
+    found += [("slices", message) for message in much_worse(clean.get("slices", []), "slice")]
+    found += _attacks(results, masked_rows)
     return [{"check": name, "message": message} for name, message in found]
 
 

@@ -13,7 +13,7 @@ from humble_lightning.core.predictor import Predictor
 from humble_lightning.evaluation.conditions import as_attacks, as_shifts
 from humble_lightning.evaluation.evaluator import Evaluator, unfamiliar_rows
 from humble_lightning.evaluation.leaks import check_test_rows
-from humble_lightning.evaluation.reading import batches_for, peek, uncalibrated
+from humble_lightning.evaluation.reading import batches_for, peek, uncalibrated, with_tensors
 from humble_lightning.evaluation.results import Results
 from humble_lightning.evaluation.shifts import Shift
 
@@ -34,6 +34,8 @@ def evaluate(
     output: str | None = None,
     ignore_index: int | None = None,
     trust_split: bool = False,
+    groups: Any = None,
+    slices: Any = None,
 ) -> Results:
     """Measures a Predictor as it is, on clean rows and under each attack and shift.
 
@@ -49,6 +51,8 @@ def evaluate(
         output: As for ``calibrate``.
         ignore_index: The target of rows that have no label, for a module.
         trust_split: Go on even if many of the rows calibrated this Predictor.
+        groups: As for ``calibrate``, whose setting a Predictor keeps unless it is a function. Intervals count groups.
+        slices: The same, for the parts that get figures of their own, such as sites.
 
     Returns:
         The results, of which ``results["clean/risk"]`` is one figure. Nothing is written.
@@ -57,8 +61,10 @@ def evaluate(
     >>> evaluate(nn.Identity(), rows)["clean/accuracy"]
     0.5
     """
-    declared = as_adapter(adapter, task=task, output_kind=output, ignore_index=ignore_index)
-    first, loader = peek(loader, "evaluation")
+    declared = as_adapter(
+        adapter, task=task, output_kind=output, ignore_index=ignore_index, groups=groups, slices=slices
+    )
+    first, loader = peek(with_tensors(loader), "evaluation")
     if not isinstance(predictor, Predictor):
         predictor = uncalibrated(predictor, declared, first, Aims())
     evaluator = Evaluator(predictor, as_attacks(attacks), as_shifts(shifts))
@@ -67,7 +73,7 @@ def evaluate(
     unfamiliar = None if ood is None else unfamiliar_rows(predictor, batches_for(predictor, ood, declared, None))
     name = name or type(predictor.draws.network.architecture.module).__name__
     results = evaluator.results(unfamiliar=unfamiliar, name=name, stage="test", step=0)
-    results.warn("overlap", check_test_rows(results.fingerprints, predictor.calibration_rows, trust_split))
+    results.warn("overlap", check_test_rows(results.rows["clean"], predictor, trust_split))
     if "calibration" not in predictor.info:
         results.warn("calibration", [NOT_CALIBRATED])
     return results

@@ -16,6 +16,7 @@ from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.task import Measures
 from humble_lightning.core.trees import Rows, join_alike, join_rows, take_rows, to_device
 from humble_lightning.errors import HumbleError
+from humble_lightning.evaluation import breakdown
 from humble_lightning.evaluation.checks import run_checks
 from humble_lightning.evaluation.conditions import ATTACKS, Condition, attack_name, conditions_for
 from humble_lightning.evaluation.gallery import Gallery
@@ -23,10 +24,12 @@ from humble_lightning.evaluation.results import Results
 from humble_lightning.evaluation.scorecard import Scorecard, gate_measures
 from humble_lightning.evaluation.shifts import Shift
 from humble_lightning.metrics.deferral import worst_case
+from humble_lightning.metrics.positions import Pooled
 
 # Metrics are fed about this many numbers at a time: each update has a fixed cost, which small batches would multiply.
 PENDING_LIMIT = 2**18
 GRADIENT_PROBE_ROWS = 16
+IDENTITY = ("position", "fingerprint", "group", "slice")
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Tally:
     masked: list[bool] = field(default_factory=list)
     #: Why the saved Predictor would refuse some of the inputs.
     refusal: str | None = None
+    slice_names: dict[int, str] = field(default_factory=dict)
 
     def merge(self, other: Tally) -> None:
         """Adds another process's."""
@@ -46,6 +50,7 @@ class Tally:
             self.cards[name].merge(card)
         self.gallery.merge(other.gallery)
         self.masked += other.masked
+        self.slice_names |= other.slice_names
         self.refusal = self.refusal or other.refusal
 
 
@@ -84,6 +89,8 @@ class Evaluator:
         batch = dataclasses.replace(batch, target=predictor.task.targets(batch.target, clean))
         clean = batch.select(clean)
         known = {"target": batch.select(batch.target), "position": positions, "fingerprint": batch.fingerprints()}
+        known |= batch.select(batch.tags.rows)
+        self._tally.slice_names |= batch.tags.slice_names
         self._keep("clean", clean | known)
         for condition in self.conditions[1:]:
             if count := _count_before(positions, condition.rows):
@@ -103,7 +110,7 @@ class Evaluator:
         for name, parts in self._pending.items():
             for rows in join_alike(parts):
                 outcome = (self.predictor.decide(rows), rows["target"], task.wrong(rows, rows["target"]))
-                columns = {column: rows[column] for column in ("position", "fingerprint")}
+                columns = {column: rows[column] for column in IDENTITY if column in rows}
                 self._tally.cards[name].update(task, *to_device((*outcome, columns), "cpu"))
             parts.clear()
         self._numbers_pending = 0
@@ -142,20 +149,41 @@ class Evaluator:
             "threshold": predictor.threshold,
             "temperature": getattr(task, "temperature", None),
             "calibration": predictor.info.get("calibration"),
-            "data": digest([clean["fingerprint"], clean["target"]]),
-            "headline": task.headline,
+            "data": digest([clean[name] for name in ("fingerprint", "target", "group") if name in clean]),
+            "headline": [*task.headline, *(name for name in ("missed", "cost") if name in cards["clean"].metrics)],
             "error_name": task.error_name,
             "wrong_means": task.wrong_means,
             "reliability": task.reliability(clean, cards["clean"].metrics),
-            "conditions": {each.name: _describe(each, cards[each.name], rows[each.name]) for each in conditions},
+            "part_name": task.part_name,
+            "conditions": {each.name: self._describe(each, cards[each.name], rows[each.name]) for each in conditions},
         }
         results = Results(summary, rows, tally.gallery.captioned(task, clean))
-        summary["checks"] = run_checks(results, task.beats_chance(clean, cards["clean"].metrics), tally.masked)
+        summary["checks"] = run_checks(results, task, cards["clean"].metrics, tally.masked)
         if tally.refusal:
             results.warn(
                 "inputs", [f"Some rows are unlike the calibration rows, and would be refused. {tally.refusal}"]
             )
         return results
+
+    def _describe(self, condition: Condition, card: Scorecard, rows: Rows) -> dict[str, Any]:
+        task = self.predictor.task
+        estimates = card.estimates()
+        described: dict[str, Any] = {
+            "threat": condition.threat,
+            "settings": condition.settings,
+            "rows": len(rows["deferred"]),
+            "invalid": int(rows["score"].isnan().sum()) if "score" in rows else 0,
+        }
+        if "group" in rows:
+            described["groups"] = len(rows["group"].unique())
+            done = [name for name, metric in card.metrics.items() if isinstance(metric, Pooled)]
+            estimates = breakdown.counting_groups(estimates, rows, done)
+        if "target" in rows:
+            parts = task.parts(rows)
+            described["classes"] = task.part_figures(card.metrics) if parts is None else breakdown.by_part(rows, *parts)
+        if "slice" in rows:
+            described["slices"] = breakdown.by_slice(rows, self._tally.slice_names)
+        return described | {"metrics": {name: estimate._asdict() for name, estimate in estimates.items()}}
 
     def _keep(self, condition: str, rows: Rows) -> None:
         self._pending[condition].append(rows)
@@ -213,14 +241,5 @@ def _worst_cases(conditions: list[Condition], rows: dict[str, Rows]) -> Iterator
         described = [{"threat": each.threat} | each.settings for each in within]
         settings = {"epsilon": epsilon, "norm": norm, "attacks": described}
         names.append(attack_name("worst", settings, names))
-        yield Condition(names[-1], "worst", settings), {"wrong": wrong, "deferred": deferred}
-
-
-def _describe(condition: Condition, card: Scorecard, rows: Rows) -> dict[str, Any]:
-    return {
-        "threat": condition.threat,
-        "settings": condition.settings,
-        "rows": len(rows["deferred"]),
-        "invalid": int(rows["score"].isnan().sum()) if "score" in rows else 0,
-        "metrics": {name: estimate._asdict() for name, estimate in card.estimates().items()},
-    }
+        tags = {name: values[:count] for name, values in rows["clean"].items() if name in ("group", "slice")}
+        yield Condition(names[-1], "worst", settings), tags | {"wrong": wrong, "deferred": deferred}

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from humble_lightning.core.adapter import Adapter
+from humble_lightning.core.adapter import DATA_SETTINGS, Adapter
 from humble_lightning.core.aims import Aims
 from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.batch import Batch
@@ -36,6 +37,16 @@ def peek[T](batches: Iterable[T], what: str) -> tuple[T, Iterator[T]]:
     raise HumbleError(f"The {what} data has no rows.")
 
 
+def with_tensors(batches: Iterable[Any]) -> Iterator[Any]:
+    """Stored outputs and labels are often NumPy arrays."""
+
+    def converted(part: Any) -> Any:
+        return torch.from_numpy(part.copy()) if isinstance(part, np.ndarray) and part.dtype.kind in "fiub" else part
+
+    for batch in batches:
+        yield type(batch)(map(converted, batch)) if type(batch) in (tuple, list) else batch
+
+
 def uncalibrated(module: nn.Module, declared: Adapter, batch: Any, aims: Aims) -> Predictor:
     """A Predictor of the module's own draws that answers everything. A step of the module's is watched on ``batch``."""
     declared = declared_by(module, declared)
@@ -52,10 +63,10 @@ def uncalibrated(module: nn.Module, declared: Adapter, batch: Any, aims: Aims) -
 
 
 def batches_for(predictor: Predictor, loader: Iterable[Any], adapter: Adapter, stage: str | None) -> Iterator[Batch]:
-    """A loader's batches, taken apart as in calibration unless ``adapter`` names other inputs, target or mask."""
+    """A loader's batches, taken apart as in calibration unless ``adapter`` says otherwise."""
     architecture = predictor.draws.network.architecture
     given = declared_by(architecture.module, adapter).settings()
-    changes = {name: value for name, value in given.items() if name in ("inputs", "target", "mask")}
+    changes = {name: value for name, value in given.items() if name in DATA_SETTINGS}
     return split_for(stage, architecture, loader, dataclasses.replace(architecture.adapter, **changes))
 
 

@@ -82,8 +82,15 @@ class Results:
 
     def estimate(self, condition: str, metric: str) -> Estimate:
         """One figure with its 95% interval."""
-        parts = self.conditions[condition]["metrics"][metric]
-        return Estimate(**{name: math.nan if value is None else float(value) for name, value in parts.items()})
+        return as_estimate(self.conditions[condition]["metrics"][metric])
+
+    def by_class(self, condition: str = "clean") -> dict[str, dict[str, Estimate]]:
+        """Each true class's ``deferral``, ``risk``, ``misses`` and ``set_coverage``; in regression, each range's."""
+        return _by_name(self.conditions[condition].get("classes", []))
+
+    def by_slice(self, condition: str = "clean") -> dict[str, dict[str, Estimate]]:
+        """The same for each of ``slices=``."""
+        return _by_name(self.conditions[condition].get("slices", []))
 
     def scalars(self, stage: str) -> dict[str, float]:
         """Every figure under the key that loggers get."""
@@ -112,6 +119,15 @@ class Results:
         if summary["version"] == 1:
             summary = _from_version_1(summary, rows)
         return cls(summary, rows, folder=file.parent)
+
+
+def as_estimate(parts: dict[str, Any]) -> Estimate:
+    """From its form in a summary."""
+    return Estimate(**{name: math.nan if value is None else float(value) for name, value in parts.items()})
+
+
+def _by_name(parts: list[dict[str, Any]]) -> dict[str, dict[str, Estimate]]:
+    return {part["name"]: {name: as_estimate(each) for name, each in part["metrics"].items()} for part in parts}
 
 
 def _summary_file(path: Path) -> Path:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from humble_lightning import metrics
+from humble_lightning.core.digests import scramble
 from humble_lightning.core.task import Measures, Prediction, Task
 from humble_lightning.core.trees import Rows, join_rows, take_rows
 from humble_lightning.metrics.deferral import MeanShare, ShareAURC
@@ -26,20 +27,21 @@ class Scorecard:
 
     def update(self, task: Task, prediction: Prediction, target: Tensor, wrong: Tensor, columns: Rows) -> None:
         """Feeds the task's metrics and the gate's, and keeps the rows' values with these further ``columns``."""
-        self.feed(task.measures(prediction, target), columns["position"])
+        units = scramble(scramble(columns["group"])) if "group" in columns else columns["position"]
+        self.feed(task.measures(prediction, target), units)
         self.feed(gate_measures(wrong, prediction.deferred))
         self.feed({"aurc": (metrics.AURC if wrong.dtype == torch.bool else ShareAURC, prediction.score, wrong)})
         outcome = {"wrong": wrong, "deferred": prediction.deferred, "score": prediction.score}
         self.parts.append(task.row_values(prediction, target) | columns | outcome)
 
-    def feed(self, measures: Measures, positions: Tensor | None = None) -> None:
-        """Updates each metric, which is made when it first comes. ``positions`` are the rows' places in the data."""
+    def feed(self, measures: Measures, units: Tensor | None = None) -> None:
+        """Updates each metric, which is made when it first comes. Rows of one sample have equal ``units``."""
         for name, (make, *values) in measures.items():
             if self.only is None or name in self.only:
                 if name not in self.metrics:
                     self.metrics[name] = make(sync_on_compute=False)
                 metric = self.metrics[name]
-                metric.update(*values, **{"units": positions} if isinstance(metric, Pooled) else {})
+                metric.update(*values, **{"units": units} if isinstance(metric, Pooled) else {})
 
     def merge(self, other: Scorecard) -> None:
         """Adds what another process measured."""

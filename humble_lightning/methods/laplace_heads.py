@@ -16,7 +16,7 @@ from humble_lightning.core.tensors import nearly_equal
 from humble_lightning.core.trees import Inputs
 from humble_lightning.errors import HumbleError
 from humble_lightning.methods.laplace import PRIORS, Head, LastLayerNoise, Pass
-from humble_lightning.tasks.classification import draw_log_probs, log_probs_of
+from humble_lightning.tasks.probabilities import draw_log_probs, log_probs_of
 
 # With more outputs than this, only the diagonal of G is kept.
 FULL_CURVATURE_LIMIT = 256

@@ -118,6 +118,26 @@ class SetCoverage(Rate):
         self._add(label_set.gather(1, target[:, None]))
 
 
+class Missed(Rate):
+    """The share of rows whose prediction set lacks the target.
+
+    >>> Missed()(torch.tensor([[True, True], [True, False]]), torch.tensor([1, 1]))
+    tensor(0.5000)
+    """
+
+    def update(self, label_set: Tensor, target: Tensor) -> None:
+        """Adds booleans of shape ``(rows, classes)`` and classes of shape ``(rows,)``."""
+        self._add(~label_set.gather(1, class_indices(target, label_set)[:, None]))
+
+
+class Cost(Mean):
+    """The mean of each row's cost."""
+
+    def update(self, costs: Tensor) -> None:
+        """Adds numbers of shape ``(rows,)``."""
+        self._add(costs)
+
+
 class SetSize(Mean):
     """The mean number of classes in a prediction set.
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from humble_lightning.metrics.base import Mean, Ranking, Rate, booleans, tied_groups
-from humble_lightning.metrics.intervals import Estimate, mean_estimate
+from humble_lightning.metrics.intervals import Estimate, share_interval
 
 
 def worst_case(wrong: Tensor, deferred: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,18 +130,10 @@ class ShareAURC(AURC):
 class MeanShare(Mean):
     """The mean of one share a row, such as that of its positions that are wrong."""
 
-    plausible = (0.0, 1.0)
-
     def update(self, shares: Tensor) -> None:
         """Adds numbers between 0 and 1, of shape ``(rows,)``."""
         self._add(shares)
 
     @override
     def _estimate(self) -> Estimate:
-        """The interval suits values near 0, so those near 1 are counted from there."""
-        estimate = super()._estimate()
-        if estimate.value > 0.5:
-            rows, total, squares = self.moments.tolist()
-            rest = mean_estimate(rows, rows - total, rows - 2 * total + squares, 0.0, 1.0)
-            estimate = Estimate(estimate.value, 1 - rest.high, 1 - rest.low)
-        return Estimate(*torch.tensor(estimate, dtype=torch.float64).clamp(0, 1).tolist())
+        return share_interval(*self.moments.tolist())

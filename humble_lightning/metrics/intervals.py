@@ -32,6 +32,15 @@ def rate_estimate(hits: float, rows: float) -> Estimate:
     return Estimate(hits / rows, float(low), float(high))
 
 
+def share_interval(rows: float, total: float, squares: float) -> Estimate:
+    """A mean of shares. ``mean_estimate`` suits those near 0, so those near 1 are counted from there."""
+    if rows and total > rows / 2:
+        value, low, high = share_interval(rows, rows - total, rows - 2 * total + squares)
+        return Estimate(1 - value, 1 - high, 1 - low)
+    value, low, high = mean_estimate(rows, total, squares, 0.0, 1.0)
+    return Estimate(value, low, min(high, 1.0))
+
+
 def mean_estimate(rows: float, total: float, squares: float, lowest: float, highest: float) -> Estimate:
     """A mean with the gamma interval of Fay and Feuer (1997). It suits losses, whose mean hangs on a few large values.
 

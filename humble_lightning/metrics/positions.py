@@ -5,7 +5,7 @@ the delete-a-group jackknife (Kott, 2001). Every tensor that they take has the s
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, override
 
 import torch
@@ -151,6 +151,16 @@ class Overlap(Pooled):
         """Adds classes, with -1 for none."""
         self._add(units, (true.where(said == true, -1), None), (said, None), (true, None))
 
+    def by_class(self) -> Iterator[tuple[int, int, dict[str, Estimate]]]:
+        """Each class that is true anywhere, at how many positions, and its ``misses`` and its Dice or IoU."""
+        sums = torch.cat([self.sums.sum(0, keepdim=True), self._replicates()])
+        both, _, true = sums.unbind(1)
+        figures = {"misses": 1 - both / true, self.kind: self._of_each(sums)}
+        rows = int(self.rows.sum())
+        for label in true[0].nonzero()[:, 0].tolist():
+            own = {name: _around(float(each[0, label]), each[1:, label], rows, 1.0) for name, each in figures.items()}
+            yield label, int(true[0, label]), own
+
     def commonest_share(self) -> float:
         """The accuracy of always saying the commonest class."""
         true = self.sums[:, 2].sum(0)
@@ -158,10 +168,11 @@ class Overlap(Pooled):
 
     @override
     def value_of(self, sums: Tensor) -> Tensor:
-        both, said, true = sums[:, :, self.scored].unbind(1)
-        if self.kind == "dice":
-            return (2 * both / (said + true)).nanmean(1)
-        return (both / (said + true - both)).nanmean(1)
+        return self._of_each(sums)[:, self.scored].nanmean(1)
+
+    def _of_each(self, sums: Tensor) -> Tensor:
+        both, said, true = sums.unbind(1)
+        return 2 * both / (said + true) if self.kind == "dice" else both / (said + true - both)
 
 
 class ErrorDetection(Pooled):

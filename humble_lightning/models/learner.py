@@ -56,7 +56,7 @@ class Learner(LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         """Returns ``training_loss``, and logs it as ``train/loss``."""
-        loss = self.training_loss(*batch)
+        loss = self.training_loss(*batch[:2])
         interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         is_written = (self.global_step + 1) % interval == 0
         if is_written or batch_idx == 0:  # logging is not free

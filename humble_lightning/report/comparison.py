@@ -126,7 +126,7 @@ def influence_of(rows: dict[str, Tensor], metric: str) -> Linearised:
         metric: ``risk``, ``wrong_answered``, ``deferral``, or a column whose mean is taken without its NaN rows.
 
     Returns:
-        The value, and the influences of shape ``(rows,)``.
+        The value, and the influences of shape ``(rows,)``; where rows have groups, of each group.
     """
     answered = ~rows["deferred"]
     if metric in ("risk", "wrong_answered"):
@@ -139,7 +139,11 @@ def influence_of(rows: dict[str, Tensor], metric: str) -> Linearised:
     denominator = counted.double()
     numerator = numerator.nan_to_num(posinf=math.inf)
     value = numerator.sum() / denominator.sum()
-    return float(value), (numerator - value * denominator) / denominator.mean()
+    influence = (numerator - value * denominator) / denominator.mean()
+    if "group" in rows:
+        distinct, numbers = rows["group"].unique(return_inverse=True)
+        influence = numbers.bincount(influence) * len(distinct) / len(numbers)
+    return float(value), influence
 
 
 def _over_seeds(side: Sequence[Linearised]) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from humble_lightning.files import atomic
 from humble_lightning.report import wording
 from humble_lightning.report.comparison import differences
 from humble_lightning.report.figures import GALLERIES, all_figures, as_png
-from humble_lightning.report.tables import sections
+from humble_lightning.report.tables import breakdowns, sections
 
 FORMAT = "humble-lightning report"
 VERSION = 1
@@ -21,8 +21,10 @@ FIGURES_FOLDER = "figures"
 type Images = dict[str, bytes]
 
 
-def write_report(runs: Sequence[Results], path: Path, title: str) -> None:
-    """Writes the page that compares ``runs`` to ``path``, and its numbers to a JSON file beside it."""
+def write_report(runs: Results | Sequence[Results], path: str | Path, title: str = "Report") -> None:
+    """Writes the page of one run, or that compares several, to ``path``, and its numbers to a JSON file beside it."""
+    runs = [runs] if isinstance(runs, Results) else runs
+    path = Path(path)
     comparisons = [
         {
             "condition": section.title,
@@ -67,6 +69,7 @@ def _write_page(runs: Sequence[Results], images: Sequence[Images], path: Path, t
         warnings=[(results.name, warning) for results in runs for warning in _warnings(results)],
         wording=wording,
         differences=differences,
+        breakdowns=breakdowns,
     )
     with atomic(path) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="backslashreplace")

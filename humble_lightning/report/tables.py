@@ -2,7 +2,7 @@
 
 import itertools
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +11,14 @@ from rich.console import Console
 from rich.text import Text
 
 from humble_lightning.core.digests import digest
-from humble_lightning.evaluation.results import Results
+from humble_lightning.evaluation.results import Results, as_estimate
+from humble_lightning.metrics.intervals import Estimate
 from humble_lightning.report import wording
 
 #: For the threats whose metrics are the same in every task. The others show the run's own headline.
 THREAT_HEADLINES = {"ood": ("auroc", "fpr95", "deferral"), "worst": ("deferral", "risk", "wrong_answered")}
 HEADING_WIDTH = 9
+MOST_PRINTED_PARTS = 12
 
 #: A value and its interval, as text.
 type Cell = tuple[str, str]
@@ -32,6 +34,12 @@ class Section:
     settings: dict[str, Any]
     #: Each run, with its own name for the condition.
     runs: list[tuple[Results, str]] = field(default_factory=list)
+
+    def groups_clause(self) -> str:
+        """Returns in how many groups the rows are, or nothing."""
+        results, name = self.runs[0]
+        count = results.conditions[name].get("groups")
+        return f" in {count:,} groups" if count else ""
 
     def headline_metrics(self) -> list[str]:
         """Returns the metrics of the main table."""
@@ -71,6 +79,16 @@ def sections(runs: Sequence[Results]) -> list[Section]:
     return sorted(found.values(), key=_section_order)
 
 
+def breakdowns(results: Results) -> Iterator[tuple[str, list[str], list[tuple[str, int, list[Cell]]]]]:
+    """For the classes and for the slices: a heading, the metrics, and each one's name, count and cells."""
+    clean = results.conditions["clean"]
+    for key, heading in (("classes", results.summary.get("part_name", "class").capitalize()), ("slices", "Slice")):
+        if parts := clean.get(key):
+            metrics = list(parts[0]["metrics"])
+            cells = [[_as_cell(name, as_estimate(part["metrics"][name])) for name in metrics] for part in parts]
+            yield heading, metrics, [(part["name"], part["rows"], own) for part, own in zip(parts, cells, strict=True)]
+
+
 def _section_order(section: Section) -> tuple[int, bool, float]:
     is_l2 = section.settings.get("norm") == "l2"
     return _place_in(wording.THREATS, section.threat), is_l2, section.settings.get("epsilon", 0)
@@ -84,7 +102,10 @@ def _place_in(known: dict[str, str], key: str) -> int:
 def _cell(results: Results, condition: str, metric: str) -> Cell:
     if metric not in results.conditions[condition]["metrics"]:
         return "", ""
-    estimate = results.estimate(condition, metric)
+    return _as_cell(metric, results.estimate(condition, metric))
+
+
+def _as_cell(metric: str, estimate: Estimate) -> Cell:
     return wording.number(metric, estimate.value), wording.interval(metric, estimate)
 
 
@@ -105,12 +126,19 @@ def print_results(runs: Sequence[Results], console: Console) -> None:
     for line in header:
         console.print(Text(_aligned(line, widths), "bold"), soft_wrap=True)
     for part, body in zip(parts, bodies, strict=True):
-        console.print(Text(f"{part.title}, {part.rows:,} rows", "bold cyan"), soft_wrap=True)
+        console.print(Text(f"{part.title}, {part.rows:,} rows{part.groups_clause()}", "bold cyan"), soft_wrap=True)
         for line, (results, name) in zip(body, part.runs, strict=True):
             text = _aligned(line, widths)
             if part.threat == "ood":
                 text += f"AUROC {results.estimate(name, 'auroc').value:.3f}"
             console.print(Text(text), soft_wrap=True)
+    for heading, metrics, lines in breakdowns(runs[0]) if len(runs) == 1 else ():
+        if len(lines) <= MOST_PRINTED_PARTS:
+            table = [[heading, "Count", *map(wording.heading, metrics)]]
+            table += [[f"  {name}", f"{count:,}", *(value for value, _ in cells)] for name, count, cells in lines]
+            widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+            for number, line in enumerate(table):
+                console.print(Text(_aligned(line, widths), "" if number else "bold cyan"), soft_wrap=True)
     console.print()
 
 

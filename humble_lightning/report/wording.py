@@ -16,6 +16,10 @@ METRICS = {
     "deferral": "Deferred",
     "risk": "Risk",
     "wrong_answered": "Wrong and answered",
+    "missed": "Missed by the set",
+    "cost": "Cost",
+    "misses": "Misses",
+    "group_risk": "Risk, groups alike",
     "nll": "NLL",
     "brier": "Brier",
     "aurc": "AURC",
@@ -43,6 +47,9 @@ RATES = {
     "deferral",
     "risk",
     "wrong_answered",
+    "missed",
+    "misses",
+    "group_risk",
     "aurc",
     "ece_equal_mass",
     "ece_classwise",
@@ -197,9 +204,15 @@ def gate_sentence(summary: dict[str, Any]) -> str:
     parts = [f"{draws}, score {summary['score']}"]
     if calibration:
         parts.append(f"gate defers {calibration['deferral_achieved']:.1%} of {calibration['rows']:,} calibration rows")
+    if calibration.get("groups"):
+        parts[-1] += f" in {calibration['groups']:,} groups, which weigh the same in any promise"
     if summary["temperature"] is not None:
         parts.append(f"temperature {summary['temperature']:.2f}")
     if calibration.get("max_risk") and calibration["guaranteed"]:
         promise = f"risk at most {calibration['max_risk']:.2%} with {calibration['confidence']:.0%} confidence"
         parts.append(f"{promise}, for data like the calibration rows and not under attack")
+    if calibration.get("max_missed") and calibration["guaranteed"]:
+        confidence = calibration["missed_confidence"]
+        how = f"with {confidence:.0%} confidence" if confidence else "on average over calibrations"
+        parts.append(f"sets miss at most {calibration['max_missed']:.2%} {how}, for data like the calibration rows")
     return "; ".join(parts) + "."

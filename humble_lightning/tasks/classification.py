@@ -4,27 +4,25 @@ With ``p_k`` the probabilities of draw ``k``, the prediction is ``p = mean_k p_k
 the aleatoric ``mean_k H(p_k)`` and the epistemic rest, the mutual information (Depeweg et al., 2018).
 """
 
-import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from humble_lightning.calibration.conformal import conformal_quantile, nonconformity, too_few_rows
-from humble_lightning.calibration.temperature import fit_temperature
-from humble_lightning.core.aims import Aims, Conformal
-from humble_lightning.core.labels import check_probabilities, class_indices
+from humble_lightning.calibration.temperature import fit_offsets, fit_temperature
+from humble_lightning.core.aims import Aims, Conformal, Costs, as_costs
+from humble_lightning.core.labels import class_indices
 from humble_lightning.core.task import Measures, Mixture, Scored, Task
-from humble_lightning.core.tensors import at_least_float32, nearly_equal
+from humble_lightning.core.tensors import nearly_equal
 from humble_lightning.core.trees import Rows
 from humble_lightning.errors import HumbleError
+from humble_lightning.tasks import class_figures
+from humble_lightning.tasks.probabilities import draw_log_probs, entropy, is_class
 
-# Stands for a logit of minus infinity, whose product with a probability of 0 would be NaN.
-LOWEST_LOGIT = -1e30
 ATTACK_GOALS = 3
-DIAGRAM_BINS = 15
 
 
 class ClassPrediction(NamedTuple):
@@ -55,6 +53,9 @@ class Classification(Task):
     Args:
         temperature: ``None`` where scaling is off.
         set_thresholds: The largest nonconformity of a class in the set: one for all classes, or one for each.
+        offsets: What is added to each class's log-probability after the temperature, or ``None``.
+        costs: What the label minimises, in place of the chance of an error.
+        missing: Where the sets bound what they miss: of ``all`` true labels, or of the ``positives``.
     """
 
     kind = "classification"
@@ -65,7 +66,9 @@ class Classification(Task):
     ungated = ("accuracy", "nll", "brier", "ece")
     headline = ("accuracy", "ece", "deferral", "risk", "wrong_answered")
     error_name = "Error rate"
+    watched = ("score", "label", "log_probs")
     set_thresholds: Tensor | None
+    offsets: Tensor | None
 
     def __init__(
         self,
@@ -75,15 +78,29 @@ class Classification(Task):
         temperature: float | None = None,
         set_thresholds: Tensor | None = None,
         ignore_index: int | None = None,
+        offsets: Tensor | None = None,
+        costs: Costs | dict[str, Any] | None = None,
+        missing: Literal["all", "positives"] | None = None,
     ) -> None:
         super().__init__(output, conformal, names, ignore_index)
         self.temperature = temperature
+        self.costs = as_costs(costs)
+        self.missing = missing
         self.register_buffer("set_thresholds", set_thresholds)
+        self.register_buffer("offsets", offsets)
 
     @classmethod
     def aiming_at(cls, aims: Aims, output: str, names: list[str] | None, ignore_index: int | None) -> Self:
-        temperature = 1.0 if aims.temperature else None
-        return cls(output, aims.conformal, names, temperature, ignore_index=ignore_index)
+        return cls(
+            output,
+            aims.sets,
+            names,
+            temperature=1.0 if aims.temperature else None,
+            ignore_index=ignore_index,
+            offsets=torch.zeros(()) if aims.temperature == "bias" else None,
+            costs=aims.costs,
+            missing=None if aims.max_missed is None else "all",
+        )
 
     def takes(self, outputs: Tensor, target: Any) -> bool:
         try:
@@ -125,6 +142,14 @@ class Classification(Task):
         if squashed or (sum_to_one and (outputs >= 0).all()):
             raise HumbleError('The module returns probabilities, but output="logits" is declared. Set output="probs".')
 
+    def adopt(self, outputs: Tensor) -> None:
+        super().adopt(outputs)
+        classes = self.name_count(outputs)
+        if self.costs and len(self.costs.errors) != classes:
+            raise HumbleError(f"The costs are of {len(self.costs.errors)} classes, and the model has {classes}.")
+        if self.missing and outputs.shape[1:].numel() == 1:
+            self.missing = "positives"
+
     def name_count(self, outputs: Tensor) -> int:
         return max(2, outputs.shape[1:].numel())
 
@@ -153,9 +178,16 @@ class Classification(Task):
         """``(rows, classes)``, after the temperature."""
         if self.temperature is None:
             return mixture["log_probs"]
-        return (mixture["log_probs"] / self.temperature).log_softmax(1)
+        scaled = mixture["log_probs"] / self.temperature
+        return (scaled if self.offsets is None else scaled + self.offsets).log_softmax(1)
+
+    @property
+    def default_score(self) -> str:
+        return "cost" if self.costs else super().default_score
 
     def score(self, name: str, mixture: Mixture) -> Tensor:
+        if name == "cost":
+            return self._expected_costs(self.log_probs(mixture)).amin(1)
         if name == "confidence":
             # The other classes' sum: one minus the top probability would round to a tie at 0.
             log_probs = self.log_probs(mixture)
@@ -173,10 +205,13 @@ class Classification(Task):
             label_set = (nonconformity(log_probs, self.conformal.method) <= self.set_thresholds) | invalid[:, None]
             if self.conformal.method == "aps":  # the surest inputs would otherwise get empty sets
                 label_set = label_set | is_class(log_probs, log_probs.argmax(1))
+            if self.missing and log_probs.shape[1] == 2:  # what is not flagged is taken for negative
+                label_set = torch.stack([label_set[:, 0] | ~label_set[:, 1], label_set[:, 1]], dim=1)
+        label = self._label(log_probs)
         return ClassPrediction(
             probs=probs,
-            label=log_probs.argmax(1).masked_fill(invalid, -1),
-            confidence=probs.amax(1).masked_fill(invalid, math.nan),
+            label=label.masked_fill(invalid, -1),
+            confidence=probs.gather(1, label[:, None])[:, 0].masked_fill(invalid, math.nan),
             score=score,
             deferred=deferred | invalid,
             aleatoric=mixture["aleatoric"],
@@ -187,7 +222,8 @@ class Classification(Task):
         )
 
     def wrong(self, mixture: Mixture, target: Tensor) -> Tensor:
-        return (mixture["log_probs"].argmax(1) != target) | mixture["log_probs"].isnan().any(1)
+        log_probs = self.log_probs(mixture)
+        return (self._label(log_probs) != target) | log_probs[:, 0].isnan()
 
     def columns(self, prediction: ClassPrediction) -> dict[str, Any]:
         names = [*(self.names or map(str, range(prediction.probs.shape[1]))), ""]  # the last is for the label -1
@@ -203,25 +239,44 @@ class Classification(Task):
     def tunes(self) -> bool:
         return self.temperature is not None
 
+    def outcomes(self, rows: Rows) -> Rows:
+        target = rows["target"]
+        wrong = self.wrong(rows, target)
+        loss = -rows["log_probs"].gather(1, target[:, None])[:, 0]
+        return {"wrong": wrong, "error": wrong.float(), "loss": loss, "kind": target}
+
     def tune(self, mixture: Mixture, target: Tensor) -> list[str]:
         valid = ~mixture["log_probs"].isnan().any(1)
+        if self.offsets is not None:
+            self.temperature, self.offsets = fit_offsets(mixture["log_probs"][valid], target[valid])
+            return []
         self.temperature, reason = fit_temperature(mixture["log_probs"][valid], target[valid])
         return [f"The temperature stays at 1: {reason}."] if reason else []
 
-    def conformalise(self, mixture: Mixture, target: Tensor) -> list[str]:
+    def conformalise(self, mixture: Mixture, target: Tensor, confidence: float | None) -> list[str]:
+        """Of two classes, neither is to be missed too often: on average, the rare one could be all the time."""
         assert self.conformal is not None
         log_probs = self.log_probs(mixture)
+        classes = log_probs.shape[1]
         coverage = self.conformal.coverage
+        groups = mixture.get("group")
         scores = nonconformity(log_probs, self.conformal.method).gather(1, target[:, None])[:, 0]
-        groups = [scores]
-        if self.conformal.per_class:
-            groups = [scores[target == label] for label in range(log_probs.shape[1])]
-        self.set_thresholds = log_probs.new_tensor([conformal_quantile(group, coverage) for group in groups])
-        if not (short := int(self.set_thresholds.isinf().sum())):
+        per_class = self.conformal.per_class or (self.missing is not None and classes == 2)
+        parts: list[Any] = [target == label for label in range(classes)] if per_class else [slice(None)]
+        thresholds = [
+            conformal_quantile(scores[part], coverage, None if groups is None else groups[part], None, confidence)
+            for part in parts
+        ]
+        if self.missing == "positives":
+            thresholds[0] = math.log(2)  # the negative class is in the set where it is the likelier
+        self.set_thresholds = log_probs.new_tensor(thresholds)
+        short = [self._name(label) for label, threshold in enumerate(thresholds) if threshold == math.inf]
+        if not short:
             return []
-        if self.conformal.per_class:
-            return [f"{too_few_rows(coverage)} of each class, so {short} classes are in every set."]
-        return [f"{too_few_rows(coverage)}, and there are {len(target)}, so every set holds every class."]
+        lack = too_few_rows(coverage, confidence, groups is not None)
+        if per_class:
+            return [f"{lack} of each class, so {len(short)} classes are in every set: {', '.join(short[:10])}."]
+        return [f"{lack}, and there are fewer, so every set holds every class."]
 
     def attack_loss(self, mixture: Mixture, target: Tensor) -> Tensor:
         """The log-odds against the true class. Its gradient points where cross-entropy's does, and never vanishes."""
@@ -238,103 +293,46 @@ class Classification(Task):
         return log_probs.gather(1, goal[:, None])[:, 0] - others
 
     def measures(self, prediction: ClassPrediction, target: Tensor) -> Measures:
-        from humble_lightning import metrics  # torchmetrics is slow to import, and a deployed Predictor needs none
-
-        probs = prediction.probs
-        log_loss = functools.partial(metrics.NegativeLogLikelihood, log=True)
-        classwise = functools.partial(metrics.ClasswiseCalibrationError, num_classes=probs.shape[1])
-        found: Measures = {
-            "accuracy": (metrics.Accuracy, probs, target),
-            "nll": (log_loss, prediction.log_probs, target),
-            "brier": (metrics.BrierScore, probs, target),
-            "ece": (metrics.ExpectedCalibrationError, probs, target),
-            "ece_equal_mass": (functools.partial(metrics.ExpectedCalibrationError, binning="mass"), probs, target),
-            "ece_classwise": (classwise, probs, target),
-        }
-        if (unscaled := prediction.unscaled_log_probs) is not None:
-            found["ece_unscaled"] = (metrics.ExpectedCalibrationError, unscaled.exp(), target)
-            found["nll_unscaled"] = (log_loss, unscaled, target)
-        if prediction.label_set is not None:
-            found["set_coverage"] = (metrics.SetCoverage, prediction.label_set, target)
-            found["set_size"] = (metrics.SetSize, prediction.label_set)
-        return found
+        return class_figures.measures(prediction, target, self.costs, self.missing)
 
     def row_values(self, prediction: ClassPrediction, target: Tensor) -> Rows:
-        from humble_lightning.metrics.classification import brier_losses, log_losses
-
-        return {
-            "error": (prediction.label != target).float(),
-            "nll": log_losses(prediction.log_probs, target),
-            "brier": brier_losses(prediction.probs, target),
-            "target": target,
-            **{name: getattr(prediction, name) for name in ("label", "confidence", "aleatoric", "epistemic")},
-        }
+        return class_figures.row_values(prediction, target)
 
     def reliability(self, rows: Rows, metrics: dict[str, Any]) -> dict[str, Any]:
-        from humble_lightning.metrics.calibration import bin_sums, equal_width_edges
+        return class_figures.reliability(rows)
 
-        valid = ~rows["confidence"].isnan()
-        right = rows["error"][valid, None] == 0
-        sums = bin_sums(rows["confidence"][valid, None], right, equal_width_edges(DIAGRAM_BINS))[:, 0]
-        count, confidence, hits, _ = sums[:, sums[0] > 0]
-        return {
-            "stated": (confidence / count).tolist(),
-            "hits": hits.tolist(),
-            "rows": count.tolist(),
-            "axes": ["Confidence", "Accuracy"],
-        }
+    def parts(self, rows: Rows) -> tuple[Tensor, list[str]]:
+        return rows["target"], self.names or list(map(str, range(int(rows["target"].max()) + 1)))
+
+    def checks(self, rows: Rows, metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
+        if (found := class_figures.misjudged_share(metrics["ece_classwise"].sums)) is not None:
+            label, stated, actual = found
+            advice = 'If training saw the classes in other shares, as with a balanced sampler, set temperature="bias".'
+            if self.offsets is not None:
+                advice = "Their shares here are not those of the calibration rows."
+            figures = f"{stated:.1%} on average, and it is {actual:.1%} of the rows"
+            yield "shares", f"The probability of the class {self._name(label)!r} is {figures}. {advice}"
 
     def beats_chance(self, rows: Rows, metrics: dict[str, Any]) -> bool:
-        from humble_lightning.metrics.intervals import rate_estimate
-
-        total = len(rows["target"])
-        accuracy = rate_estimate(int((rows["error"] == 0).sum()), total)
-        return accuracy.low > float(rows["target"].bincount().max()) / total
+        return class_figures.beats_chance(rows, len(metrics["ece_classwise"].sums[0]))
 
     def caption(self, rows: Rows, row: int) -> str:
         label = int(rows["label"][row])
         said = "nothing" if label < 0 else f"{self._name(label)} ({rows['confidence'][row]:.0%})"
         return f"says {said}\nis {self._name(int(rows['target'][row]))}"
 
+    def _label(self, log_probs: Tensor) -> Tensor:
+        return self._expected_costs(log_probs).argmin(1) if self.costs else log_probs.argmax(1)
+
+    def _expected_costs(self, log_probs: Tensor) -> Tensor:
+        """Of saying each class."""
+        assert self.costs is not None
+        return (log_probs.exp()[:, :, None] * log_probs.new_tensor(self.costs.errors)).sum(1)
+
     def _name(self, label: int) -> str:
         return self.names[label] if self.names else str(label)
-
-
-def draw_log_probs(outputs: Tensor, kind: str = "logits") -> Tensor:
-    """Each draw's log-probabilities, ``(draws, rows, classes)``. A single output is the second class's."""
-    if outputs.ndim not in (2, 3):
-        raise HumbleError(
-            f"The module's output has shape {tuple(outputs.shape[1:])}, and (rows, classes) is needed: one label "
-            "for each input. Choose the right part with `adapter=Adapter(output=...)`."
-        )
-    values = outputs if outputs.ndim == 3 else outputs.unsqueeze(2)
-    return log_probs_of(values, kind, axis=2)
-
-
-def log_probs_of(values: Tensor, kind: str, axis: int = 1) -> Tensor:
-    """From ``logits`` or ``probs`` with the classes along ``axis``. A single value there is the second class's."""
-    values = at_least_float32(values)
-    if values.shape[axis] == 1:
-        first_class = 1 - values if kind == "probs" else torch.zeros_like(values)
-        values = torch.cat([first_class, values], dim=axis)
-    if kind == "probs":
-        if not torch.compiler.is_exporting():
-            check_probabilities(values.movedim(axis, -1), 'output="probs" is declared, but')
-        values = values.clamp(min=torch.finfo(torch.float32).tiny).log()
-    return values.clamp(min=LOWEST_LOGIT).log_softmax(axis)
 
 
 def _centred(log_probs: Tensor) -> Tensor:
     """Relative to the top class, and cut off where single-precision probabilities end."""
     return (log_probs - log_probs.amax(1, keepdim=True)).clamp(min=-15)
-
-
-def entropy(log_probs: Tensor) -> Tensor:
-    """In nats, over the second axis."""
-    return -(log_probs.exp() * log_probs).sum(1)
-
-
-def is_class(like: Tensor, label: Tensor) -> Tensor:
-    """Booleans shaped ``like`` a tensor of ``(rows, classes, ...)``, true at each ``label``."""
-    classes = torch.arange(like.shape[1], device=like.device)
-    return classes.reshape(-1, *[1] * (like.ndim - 2)) == label[:, None]

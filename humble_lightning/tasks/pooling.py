@@ -7,7 +7,7 @@ from torch import Tensor
 
 from humble_lightning.core.task import Mixture
 from humble_lightning.core.trees import Rows
-from humble_lightning.tasks.classification import entropy, log_probs_of
+from humble_lightning.tasks.probabilities import entropy, log_probs_of
 
 #: A CPU takes this many outputs at a time, so that its several passes over them stay in the cache.
 SLAB = 2**17

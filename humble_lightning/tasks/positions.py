@@ -9,13 +9,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from humble_lightning.calibration.conformal import nonconformity, pooled_quantile, too_few_rows
-from humble_lightning.calibration.sampling import sampled_positions
+from humble_lightning.calibration.conformal import conformal_quantile, nonconformity, too_few_rows
+from humble_lightning.calibration.sampling import labelled_sample
 from humble_lightning.calibration.temperature import fit_temperature
 from humble_lightning.core.aims import Aims, Conformal
 from humble_lightning.core.batch import Batch
@@ -26,8 +26,9 @@ from humble_lightning.core.task import Measures, Mixture, Scored, Task
 from humble_lightning.core.trees import Inputs, Rows
 from humble_lightning.errors import HumbleError
 from humble_lightning.tasks import pooling
-from humble_lightning.tasks.classification import Classification, is_class
+from humble_lightning.tasks.classification import Classification
 from humble_lightning.tasks.pooling import row_means
+from humble_lightning.tasks.probabilities import is_class
 
 #: How many positions of a step's prediction are compared with the network's.
 PROBED_POSITIONS = 4096
@@ -65,6 +66,7 @@ class PositionTask(Task):
     Args:
         temperature: ``None`` where scaling is off. It leaves the labels and the gate's score as they are.
         set_threshold: The largest nonconformity of a class in the set.
+        missing: Where the sets bound what they miss: of ``all`` true labels, or of the ``positives``.
     """
 
     scores = Classification.scores
@@ -81,16 +83,20 @@ class PositionTask(Task):
         temperature: float | None = None,
         set_threshold: float | None = None,
         ignore_index: int | None = None,
+        missing: Literal["all", "positives"] | None = None,
     ) -> None:
         super().__init__(output, conformal, names, ignore_index)
         self.temperature = temperature
         self.set_threshold = set_threshold
+        self.missing = missing
 
     @classmethod
     def aiming_at(cls, aims: Aims, output: str, names: list[str] | None, ignore_index: int | None) -> Self:
-        if aims.conformal and aims.conformal.per_class:
-            raise HumbleError(f"Conformal(per_class=True) needs one label a row, and the task is {cls.kind}.")
-        return cls(output, aims.conformal, names, 1.0 if aims.temperature else None, ignore_index=ignore_index)
+        if (aims.conformal and aims.conformal.per_class) or aims.temperature == "bias" or aims.costs:
+            raise HumbleError(f'per_class sets, temperature="bias" and costs need one label a row, not {cls.kind}.')
+        temperature = 1.0 if aims.temperature else None
+        missing: Any = None if aims.max_missed is None else "all"
+        return cls(output, aims.sets, names, temperature, ignore_index=ignore_index, missing=missing)
 
     def classes_second(self, outputs: Tensor) -> Tensor:
         """A view of one network's outputs as ``(rows, classes or 1, *positions)``. It refuses other shapes."""
@@ -110,7 +116,7 @@ class PositionTask(Task):
 
     def set_positions(self, target: Tensor) -> Tensor:
         """The positions whose targets the sets are to hold."""
-        return target != IGNORED
+        return target == 1 if self.missing == "positives" else target != IGNORED
 
     # Reading a project
 
@@ -140,6 +146,11 @@ class PositionTask(Task):
         count = own[:, 0].numel()
         probe = torch.arange(0, count, count // PROBED_POSITIONS + 1, device=own.device)
         Classification(self.output).check_outputs(_at(own, probe), squashed)
+
+    def adopt(self, outputs: Tensor) -> None:
+        super().adopt(outputs)
+        if self.missing and self.classes_second(outputs).shape[1] == 1:
+            self.missing = "positives"
 
     def name_count(self, outputs: Tensor) -> int:
         return max(2, self.classes_second(outputs).shape[1])
@@ -194,6 +205,8 @@ class PositionTask(Task):
             label_set = (nonconformity(log_probs, self.conformal.method) <= self.set_threshold) | invalid[:, None]
             if self.conformal.method == "aps":
                 label_set = label_set | is_class(log_probs, label)
+            if self.missing == "positives":
+                label_set = torch.stack([(label != 1) | ~label_set[:, 1], label_set[:, 1]], dim=1)
         return PositionPrediction(
             probs=self.own_layout(probs),
             label=label,
@@ -226,28 +239,31 @@ class PositionTask(Task):
         return self.temperature is not None
 
     def condensed(self, mixture: Mixture, target: Tensor, seeds: Tensor) -> Rows:
-        """A row's scores and loss, and for the temperature and the sets a random sample of its positions."""
+        """A row's scores and loss, and for the temperature and the sets a sample of its positions."""
         rows = {name: values for name, values in mixture.items() if values.ndim == 1}
         rows["target"] = self.wrong(mixture, target)
         log_probs = mixture["log_probs"].flatten(2)
         size = self.sample_size(log_probs)
-        for purpose, needed, wanted in (
-            ("tuning", self.tunes, target != IGNORED),
-            ("set", self.conformal, self.set_positions(target)),
-        ):
-            if needed:
-                places, drawn = sampled_positions(wanted.flatten(1), size, seeds)
-                rows[f"{purpose}_log_probs"] = log_probs.take_along_dim(places[:, None], dim=2)
-                rows[f"{purpose}_target"] = target.flatten(1).gather(1, places).where(drawn, IGNORED)
-                rows[f"{purpose}_weight"] = wanted.flatten(1).sum(1) / drawn.sum(1).clamp(min=1)
+        if self.tunes:
+            rows |= labelled_sample("tuning", log_probs, target.flatten(1), target.flatten(1) != IGNORED, size, seeds)
+        if self.conformal:
+            order = None
+            if log_probs.shape[1] == 2 or not self.tunes:  # then no temperature changes the positions' order
+                order = _of_class(nonconformity(log_probs, self.conformal.method), target.flatten(1)).argsort(1)
+            wanted = self.set_positions(target).flatten(1)
+            rows |= labelled_sample("set", log_probs, target.flatten(1), wanted, size, seeds, order)
         return rows
 
     def sample_size(self, log_probs: Tensor) -> int:
         """How many positions of a row calibration keeps. It is the same for every batch."""
         return min(KEPT_POSITIONS, max(1, KEPT_NUMBERS // log_probs.shape[1]))
 
-    def outcomes(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        return rows["target"], rows["target"]
+    def outcomes(self, rows: Rows) -> Rows:
+        loss = rows["target"]
+        return {"wrong": loss, "error": loss, "loss": loss, "kind": torch.zeros(len(loss), dtype=torch.int64)}
+
+    def watched_values(self, rows: Rows, score: Tensor) -> Rows:
+        return {"score": score}
 
     def tune(self, mixture: Mixture, target: Tensor) -> list[str]:
         log_probs = mixture["tuning_log_probs"].movedim(1, 2)
@@ -257,15 +273,19 @@ class PositionTask(Task):
         self.temperature, reason = fit_temperature(log_probs[valid], classes[valid], weights[valid])
         return [f"The temperature stays at 1: {reason}."] if reason else []
 
-    def conformalise(self, mixture: Mixture, target: Tensor) -> list[str]:
+    def conformalise(self, mixture: Mixture, target: Tensor, confidence: float | None) -> list[str]:
         assert self.conformal is not None
         counted = mixture["set_target"] != IGNORED
         scores = nonconformity(self.log_probs(mixture["set_log_probs"]), self.conformal.method)
+        scores = _of_class(scores, mixture["set_target"])[counted]
+        units = mixture.get("group", torch.arange(len(target)))[:, None].expand_as(counted)[counted]
+        weights = (1 / counted.sum(1, keepdim=True)).expand_as(counted)[counted]
         coverage = self.conformal.coverage
-        self.set_threshold = pooled_quantile(_of_class(scores, mixture["set_target"]), counted, coverage)
+        self.set_threshold = conformal_quantile(scores, coverage, units, weights, confidence)
         if math.isfinite(self.set_threshold):
             return []
-        return [f"{too_few_rows(coverage)}, and there are {int(counted.any(1).sum())}, so every set holds everything."]
+        lack = too_few_rows(coverage, confidence, "group" in mixture)
+        return [f"{lack} with a label to find, and there are {len(units.unique())}, so everything is flagged."]
 
     # Attacking
 
@@ -301,10 +321,10 @@ class PositionTask(Task):
             "error_auroc": (positions.ErrorDetection, doubt, right, counted),
         }
         if prediction.label_set is not None:
-            wanted = self.set_positions(target)
-            coverage = row_means(self.covered(prediction.label_set, target), wanted)
+            coverage = self._coverage(prediction.label_set, target)
             sizes = self.classes_second(prediction.label_set).sum(1).flatten(1)
-            found["set_coverage"] = (MeanShare, coverage[wanted.flatten(1).any(1)])
+            found["set_coverage"] = (MeanShare, coverage)
+            found |= {"missed": (MeanShare, 1 - coverage)} if self.missing else {}
             found["set_size"] = (functools.partial(positions.PositionMean, math.inf), sizes.float(), counted)
         return found | self.own_measures(prediction, target)
 
@@ -318,7 +338,10 @@ class PositionTask(Task):
 
     def row_values(self, prediction: PositionPrediction, target: Tensor) -> Rows:
         counted = target != IGNORED
-        return self.uncertainty(prediction) | {
+        rows = self.uncertainty(prediction)
+        if prediction.label_set is not None:
+            rows["covered"] = self._coverage(prediction.label_set, target)
+        return rows | {
             "error": row_means(prediction.label != target, counted),
             "nll": row_means(-_of_class(prediction.log_probs, target), counted),
             "confidence": row_means(prediction.confidence, prediction.real),
@@ -329,8 +352,24 @@ class PositionTask(Task):
     def reliability(self, rows: Rows, metrics: dict[str, Any]) -> dict[str, Any]:
         return metrics["ece"].diagram() | {"axes": ["Confidence", "Accuracy"]}
 
+    def part_figures(self, metrics: dict[str, Any]) -> list[dict[str, Any]]:
+        overlap = next(metrics[name] for name in ("dice", "macro_f1") if name in metrics)
+        return [
+            {
+                "name": self.names[label] if self.names else str(label),
+                "rows": positions,
+                "metrics": {name: estimate._asdict() for name, estimate in estimates.items()},
+            }
+            for label, positions, estimates in overlap.by_class()
+        ]
+
     def caption(self, rows: Rows, row: int) -> str:
         return f"{rows['error'][row]:.1%} wrong\n{rows['confidence'][row]:.1%} sure"
+
+    def _coverage(self, label_set: Tensor, target: Tensor) -> Tensor:
+        """The share of each row's wanted labels that its sets hold. NaN for a row without any."""
+        wanted = self.set_positions(target)
+        return row_means(self.covered(label_set, target), wanted).where(wanted.flatten(1).any(1), math.nan)
 
     def _unlabelled(self, target: Tensor) -> Tensor:
         unlabelled = target.isnan() | (target.float() == IGNORED)

@@ -4,6 +4,7 @@ With ``m_k`` and ``v_k`` the mean and variance of draw ``k``, the prediction is 
 aleatoric ``mean_k v_k`` plus the epistemic ``mean_k (m_k - m)^2`` (Kendall and Gal, 2017).
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
@@ -19,6 +20,7 @@ from humble_lightning.core.tensors import at_least_float32, nearly_equal
 from humble_lightning.core.trees import Rows
 from humble_lightning.errors import HumbleError
 
+RANGES = 5
 DIAGRAM_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 
 
@@ -58,6 +60,8 @@ class Regression(Task):
     headline = ("rmse", "nll", "interval_coverage", "interval_width", "deferral", "answered_rmse")
     error_name = "Mean absolute error"
     wrong_means = "A row is wrong when a target lies outside its interval."
+    watched = ("score", "mean")
+    part_name = "range"
     noise: Tensor
     widths: Tensor
 
@@ -79,6 +83,10 @@ class Regression(Task):
         if aims.temperature:
             raise HumbleError(
                 "Temperature scaling is for classification. Regression intervals are calibrated conformally."
+            )
+        if aims.max_missed is not None or aims.costs:
+            raise HumbleError(
+                "max_missed and costs need classes. In regression, conformal= sets the intervals' coverage."
             )
         return cls(output, aims.conformal, names, ignore_index=ignore_index)
 
@@ -184,6 +192,13 @@ class Regression(Task):
     def tunes(self) -> bool:
         return not self.paired
 
+    def outcomes(self, rows: Rows) -> Rows:
+        """Data may be sorted by its target, so rows are of one kind if their targets are near."""
+        target = rows["target"]
+        error = (rows["mean"] - target).abs().mean(1)
+        kinds = torch.bucketize(target[:, 0].contiguous(), _edges(target[:, 0], max(2, min(50, len(target) // 20))))
+        return {"wrong": self.wrong(rows, target), "error": error, "loss": error, "kind": kinds}
+
     def tune(self, mixture: Mixture, target: Tensor) -> list[str]:
         """Finds, for each target, the noise under which the mixture is likeliest."""
         from scipy.optimize import minimize_scalar
@@ -203,13 +218,15 @@ class Regression(Task):
         self.noise = target.new_tensor(noise)
         return []
 
-    def conformalise(self, mixture: Mixture, target: Tensor) -> list[str]:
+    def conformalise(self, mixture: Mixture, target: Tensor, confidence: float | None) -> list[str]:
         assert self.conformal is not None
         residuals = (target - mixture["mean"]).abs() / self._deviation(mixture)
         coverage = self.conformal.coverage
-        self.widths = target.new_tensor([conformal_quantile(column, coverage) for column in residuals.T])
+        groups = mixture.get("group")
+        self.widths = target.new_tensor([conformal_quantile(column, coverage, groups) for column in residuals.T])
         if self.widths.isinf().any():
-            return [f"{too_few_rows(coverage)}, and there are {len(target)}, so every interval is unbounded."]
+            lack = too_few_rows(coverage, None, groups is not None)
+            return [f"{lack}, and there are fewer, so every interval is unbounded."]
         return []
 
     def attack_loss(self, mixture: Mixture, target: Tensor) -> Tensor:
@@ -249,6 +266,7 @@ class Regression(Task):
             "nll": gaussian_losses(means, variances, target).float(),
             "quantile": torch.special.ndtr((target[:, None] - means) / variances.sqrt()).mean(1),
             "target": target,
+            "covered": ((prediction.lower <= target) & (target <= prediction.upper)).all(1),
             "mean": prediction.mean,
         }
 
@@ -261,6 +279,13 @@ class Regression(Task):
             "rows": [len(central_mass)] * len(DIAGRAM_LEVELS),
             "axes": ["Central mass of the predicted distribution", "Share of targets inside"],
         }
+
+    def parts(self, rows: Rows) -> tuple[Tensor, list[str]]:
+        """Fifths of the rows, by the first target's predicted value."""
+        predicted = rows["mean"][:, 0].nan_to_num()
+        edges = _edges(predicted, RANGES)
+        ends = [float(predicted.min()), *edges.tolist(), float(predicted.max())]
+        return torch.bucketize(predicted, edges), [f"{low:.4g} to {high:.4g}" for low, high in itertools.pairwise(ends)]
 
     def beats_chance(self, rows: Rows, metrics: dict[str, Any]) -> bool:
         target = rows["target"].double()
@@ -276,3 +301,8 @@ class Regression(Task):
 
     def _deviation(self, mixture: Mixture) -> Tensor:
         return (self._aleatoric(mixture) + mixture["spread"]).clamp(min=1e-30).sqrt()
+
+
+def _edges(values: Tensor, parts: int) -> Tensor:
+    """The distinct inner edges that cut ``values`` into about equal parts."""
+    return values.sort().values[torch.arange(1, parts) * len(values) // parts].unique()

@@ -70,7 +70,7 @@ class Shard:
 
     def own_rows(self, architecture: Architecture, adapter: Adapter, batch: Any) -> tuple[Batch, Tensor]:
         """A loader's batch, taken apart: the rows that its mask keeps and that are no repeats, and their positions."""
-        whole = architecture.batch(*adapter.split(batch, architecture.module))
+        whole = architecture.tagged(batch, adapter)
         mask = adapter.mask_of(batch)
         if isinstance(mask, int):  # the other rows are neighbours, and no items of the data set
             whole, _ = whole.masked(mask)

@@ -4,13 +4,16 @@ import copy
 import functools
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
-from torch import nn
+from torch import Tensor, nn
 
 from humble_lightning.core.architecture import CALL_ERRORS, Architecture
 from humble_lightning.core.batch import Batch
+from humble_lightning.core.tags import lots
 from humble_lightning.errors import HumbleError
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.loaders import each_loader, first_batch, random_batches, row_total, whole
@@ -27,7 +30,8 @@ class Sources:
     Args:
         trainer: The Trainer.
         architecture: What takes batches apart. It may be set later, when it is known.
-        calibration: A loader that the user gave, which comes before any that is found.
+        calibration: A loader that the user gave, which comes before any that is found. Or the share of the one
+            held-out set that calibrates.
         training: The same, of training rows.
     """
 
@@ -36,7 +40,8 @@ class Sources:
     ) -> None:
         self.trainer = trainer
         self.architecture = architecture
-        self.given_calibration = calibration
+        self.share = calibration if isinstance(calibration, float) else None
+        self.given_calibration = None if self.share else calibration
         self.given_training = training
         #: Whether the fit's own rows are in another form than the test rows, such as with scaled targets.
         self.fit_rows_differ = False
@@ -45,7 +50,9 @@ class Sources:
     @property
     def calibrates_on_validation(self) -> bool:
         """Whether there are no rows for calibration alone."""
-        return self.given_calibration is None and not hasattr(self.owner, "calibration_dataloader")
+        return (
+            self.share is None and self.given_calibration is None and not hasattr(self.owner, "calibration_dataloader")
+        )
 
     def check_form(self, training: bool) -> None:
         """Refuses the fit's own rows where they differ in form: for calibration, and if asked, for ``training``."""
@@ -69,7 +76,10 @@ class Sources:
         """The loader that was given, else the datamodule's own for it, else the validation loader."""
         if self.given_calibration is not None:
             return self.given_calibration
-        if not self.calibrates_on_validation:
+        if self.share:
+            if loaders := self._held_out():
+                return loaders[0]
+        elif not self.calibrates_on_validation:
             return self._from_hook("calibration_dataloader")
         if not (loaders := self._fit_loaders("val")):
             raise HumbleError(
@@ -118,10 +128,38 @@ class Sources:
         assert self.architecture is not None
         return split_for(stage, self.architecture, self.transferred(loader))
 
+    def calibration_batches(self, transferred: Iterable[Any] | None = None) -> Iterator[Batch]:
+        """The calibration rows, taken apart; from ``transferred`` if the loader has been begun."""
+        assert self.architecture is not None
+        for batch in split_for("val", self.architecture, transferred or self.transferred(self.calibration)):
+            yield batch.take(calibrating_rows(batch, self.share)) if self.share else batch
+
+    def test_is_validation(self) -> bool:
+        """Whether the project's test loader, if it has one ready, begins with its validation rows."""
+        assert self.architecture is not None
+        validation = self._fit_loaders("val")
+        if not validation or not is_overridden("test_dataloader", self.owner):
+            return False
+        with suppress(Exception):  # the user's code, which may need a set-up that has not been run
+            batches = [first_batch(each_loader(self.owner.test_dataloader())[0]), first_batch(validation[0])]
+            moved = [internals.to_module(self.trainer, batch) for batch in batches]
+            (test,), (held_out,) = (split_for(stage, self.architecture, [moved.pop(0)]) for stage in ("test", "val"))
+            count = min(len(test), len(held_out))
+            return count > 1 and torch.equal(test.fingerprints()[:count], held_out.fingerprints()[:count])
+        return False
+
     def transferred(self, loader: Iterable[Any]) -> Iterator[Any]:
         """All of a loader's batches, after the project's own transfer hooks."""
         for batch in whole(loader):
             yield internals.to_module(self.trainer, batch)
+
+    def _held_out(self) -> list[Any]:
+        """The loaders that are being evaluated; in prediction, those that were or would be."""
+        trainer = self.trainer
+        loaders = trainer.val_dataloaders if trainer.validating else trainer.test_dataloaders
+        if loaders is None and is_overridden("test_dataloader", self.owner):
+            loaders = self._from_hook("test_dataloader")
+        return each_loader(loaders)
 
     def _stated_rows(self, loader: Any) -> int | None:
         """The length of its data set, unless each item gives many rows, as a graph does its nodes."""
@@ -155,6 +193,11 @@ class Sources:
             owner.trainer = self.trainer  # type: ignore[assignment]
         owner.setup("fit")
         return owner
+
+
+def calibrating_rows(batch: Batch, share: float) -> Tensor:
+    """Which rows of the one held-out set calibrate. It follows from each row's group, or else from its inputs."""
+    return lots(batch.identities(), "calibration") < share
 
 
 def _up_to(rows: int, batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -106,7 +106,7 @@ def held_out_batch(trainer: Trainer) -> tuple[Any, bool]:
         loader = validation[0] if validation else None
         for monitor in internals.callbacks(trainer, Declarations) if loader is None else ():
             sources = Sources(trainer, calibration=monitor.calibration)
-            loader = None if sources.calibrates_on_validation else sources.calibration
+            loader = None if sources.calibrates_on_validation or sources.share else sources.calibration
         batch = first_batch(loader)
         return batch if batch is None else internals.to_module(trainer, batch), bool(validation)
 

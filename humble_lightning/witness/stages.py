@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from humble_lightning.core.adapter import Adapter
-from humble_lightning.core.architecture import Architecture
+from humble_lightning.core.architecture import CALL_ERRORS, Architecture
 from humble_lightning.core.batch import Batch, marked_rows
 from humble_lightning.core.trees import to_device
 from humble_lightning.errors import HumbleError
@@ -18,6 +18,12 @@ STEPS = {"train": "training", "val": "validation", "test": "test"}
 def adapter_for(stage: str, architecture: Architecture, batch: Any, adapter: Adapter | None = None) -> Adapter:
     """The adapter with the mask that a stage uses on its batches: the one declared, or else its own step's."""
     adapter = adapter or architecture.adapter
+    # Only a test needs slices, and training needs groups only to notice a leak.
+    for setting in {"train": ("groups", "slices"), "val": ("slices",), "test": ()}[stage]:
+        try:
+            adapter.value_of(setting, batch)
+        except CALL_ERRORS:
+            adapter = dataclasses.replace(adapter, **{setting: None})  # type: ignore[arg-type]
     if isinstance(adapter.mask, dict):
         return adapter.at(stage)
     module = architecture.module
@@ -44,7 +50,7 @@ def split_for(
     stage: str | None, architecture: Architecture, batches: Iterable[Any], adapter: Adapter | None = None
 ) -> Iterator[Batch]:
     """Takes each batch apart, and keeps the rows that the stage scores. With no stage, all."""
-    own = None if stage else dataclasses.replace(adapter or architecture.adapter, mask=None)
+    own = None if stage else dataclasses.replace(adapter or architecture.adapter, mask=None, groups=None, slices=None)
     for batch in batches:
         if own is None and stage and not isinstance(batch, Batch):
             own = adapter_for(stage, architecture, batch, adapter)

@@ -149,6 +149,7 @@ def test_listed_callbacks_reach_the_workers():
     assert torch.equal(ensemble.states[1]["state_dict"]["net.0.weight"], module.net[0].weight)
 
 
+@pytest.mark.slow
 def test_workers_never_set_the_data_up_again():
     class Once(Data):
         def setup(self, stage):

@@ -32,6 +32,7 @@ def test_the_other_annotations_are_still_checked():
     assert inspect.get_annotations is annotationlib.get_annotations
 
 
+@pytest.mark.slow
 def test_every_command_runs():
     note = "--trainer.callbacks+ tests.cli.deferred.Note --trainer.callbacks.path note.txt"
     humble(f"fit {MODEL} {DATA} {note} --config mc_dropout --trainer.max_epochs 2")

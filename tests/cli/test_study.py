@@ -38,6 +38,7 @@ def study(capsys, text=STUDY, *arguments):
     return [line for line in lines if line.startswith(("Fit ", "Test ")) and ":" not in line]
 
 
+@pytest.mark.slow
 def test_only_what_a_change_affects_runs_again_and_nothing_is_overwritten(capsys):
     assert len(study(capsys)) == 5
     assert len(list(Path("runs/s/attacks").iterdir())) == 3  # one for each batch, for both methods

@@ -91,6 +91,7 @@ def test_no_rows_are_named():
         calibrate(nn.Linear(2, 2), [])
 
 
+@pytest.mark.slow
 def test_neither_imports_lightning():
     program = """
 import sys, torch

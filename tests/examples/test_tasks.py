@@ -1,4 +1,4 @@
-"""The examples for masks, nodes and text, on tiny made-up data."""
+"""The examples for masks, nodes, text and screening, on tiny made-up data."""
 
 import csv
 import json
@@ -12,6 +12,7 @@ import pytest
 import torch
 from transformers import BertConfig, BertModel
 
+from humble_lightning import load_predictor
 from tests.helpers import read_csv
 from tests.projects.test_hugging_face import TOKENIZER, VOCABULARY, WORDS
 
@@ -71,6 +72,14 @@ def test_text_adapters(data, run):
         rows = [(" ".join(words), "|".join(set(words)), split) for split in splits for words in splits[split]]
         csv.writer(file).writerows([("text", "labels", "split"), *rows])
     figures = run("text_adapters.py", data, "--encoder", "encoder", "--members", "2", "--epochs", "3")
-    assert figures["ensemble: accuracy" if data.endswith("json") else "ensemble: auroc"] > (0.9 if "json" in data else 0.6)
+    assert figures["ensemble: accuracy" if data.endswith("json") else "ensemble: auroc"] > (
+        0.9 if "json" in data else 0.6
+    )
     assert figures["ensemble: nll"] != figures["control: nll"]
     assert Path("adapters.pt").stat().st_size < 100_000
+
+
+def test_screening(run):
+    figures = run("screening.py")
+    assert max(figures["first scanner: missed"], figures["recalibrated: missed"]) < 0.1
+    assert load_predictor("screener.pt", runpy.run_path(str(EXAMPLES / "screening.py"))["Screener"]()).aims.max_missed

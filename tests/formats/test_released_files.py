@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from humble_lightning import load_predictor
+from humble_lightning import DriftAlarm, HumbleError, calibrate, load_predictor
 from humble_lightning.cli.runs import Run
 from humble_lightning.evaluation import Results
 
@@ -43,3 +43,10 @@ def test_results_get_the_reliability_diagram_that_they_lacked():
     gaps = [abs(stated * rows - hits) for stated, hits, rows in points]
     assert sum(curve["rows"]) == results.conditions["clean"]["rows"]
     assert sum(gaps) / sum(curve["rows"]) == pytest.approx(results["clean/ece"], rel=1e-5)
+
+
+def test_a_predictor_needs_calibrating_before_it_can_raise_an_alarm():
+    predictor = load_predictor(VERSION_1 / "multi_swag.pt")
+    with pytest.raises(HumbleError, match="needs calibrating first"):
+        DriftAlarm(predictor)
+    assert not DriftAlarm(calibrate(predictor, [(torch.rand(50, 1, 8, 8), torch.arange(50) % 10)])).raised

@@ -30,6 +30,7 @@ def fit(*methods, rows=1000, steps=600, **settings):
     return watch.predictor, logged
 
 
+@pytest.mark.slow
 def test_the_split_recovers_the_noise_and_finds_the_gap():
     seen, gap = torch.cat([torch.linspace(-2.8, -1.2, 20), torch.linspace(1.2, 2.8, 20)])[:, None], torch.zeros(1, 1)
     (few, _), (many, logged) = (fit(DeepEnsemble(4), rows=rows) for rows in (50, 2000))
@@ -42,6 +43,7 @@ def test_the_split_recovers_the_noise_and_finds_the_gap():
 
 @pytest.mark.parametrize("variance", [True, False])
 @pytest.mark.parametrize("method", [MCDropout, SWAG, Laplace, lambda samples: Variational(["layers.6"], samples)])
+@pytest.mark.slow
 def test_every_method_gives_intervals_that_cover(method, variance):
     predictor, logged = fit(method(10), steps=200, variance=variance, dropout=0.02)
     assert logged["test_clean/interval_coverage"] == pytest.approx(0.9, abs=0.05)
@@ -49,6 +51,7 @@ def test_every_method_gives_intervals_that_cover(method, variance):
     assert predictor(torch.ones(1, 1)).epistemic > 0
 
 
+@pytest.mark.slow
 def test_a_users_pair_of_outputs_with_two_targets_under_attack():
     class Pair(Project):
         def forward(self, x):

@@ -120,6 +120,7 @@ def test_scaled_targets_give_intervals_in_the_tests_units():
 
 
 @pytest.mark.parametrize("sampler", [MCDropout, Laplace])
+@pytest.mark.slow
 def test_sampled_ensemble_on_scaled_targets_reloads(sampler):
     splits, scaler = scaled_datasets()
     watch, logged = fit_and_test(regressor(scaler), splits, DeepEnsemble(2), sampler(8), **unscaled_rows())

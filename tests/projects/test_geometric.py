@@ -94,6 +94,7 @@ def test_figures_are_the_steps(project):
 
 
 @pytest.mark.parametrize(("project", "sampler"), [(TakesTensors, Laplace), (TakesData, MCDropout)])
+@pytest.mark.slow
 def test_sampled_ensemble_is_gated_and_reloads(project, sampler):
     monitor, logged = fit_and_test(DeepEnsemble(2, reinit="all"), sampler(8), module=project(), data=Rings())
     data = pyg.data.Batch.from_data_list(rings(101, 3))

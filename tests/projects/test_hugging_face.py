@@ -85,6 +85,7 @@ def test_figures_are_the_steps():
     checks.assert_figures_are_the_steps(logged, "test_acc", "test_loss")
 
 
+@pytest.mark.slow
 def test_ensemble_with_dropout_is_gated_and_reloads():
     monitor, logged = fit_and_test(DeepEnsemble(2), MCDropout(4), module=Transformer(), data=Reviews())
     batch = COLLATE(reviews(101, 3))

@@ -60,6 +60,7 @@ def test_figures_are_those_of_the_average():
     assert logged["test_clean/nll"] != pytest.approx(raw_loss, rel=0.01)
 
 
+@pytest.mark.slow
 def test_ensemble_with_laplace_is_gated_and_reloads():
     methods = DeepEnsemble(2, reinit="all"), Laplace(8, prior_precision=10)
     monitor, logged = fit_and_test(*methods, module=Classifier(), data=Data(**IMAGES), max_epochs=5)

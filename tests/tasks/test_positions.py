@@ -315,6 +315,7 @@ class Resizing(Given):
         return {"out": F.interpolate(self.head(x), x.shape[2:], mode="bilinear")}["out"]
 
 
+@pytest.mark.slow
 def test_laplace_on_a_convolution_has_the_variance_of_dense_algebra():
     def make(seed):
         return drawn(seed, 30, 3, 6, 6)
