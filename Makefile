@@ -36,6 +36,7 @@ bench: pinned-python .venv-bench/with-peers
 	.venv-bench/bin/python benchmarks/width.py
 	.venv-bench/bin/python benchmarks/tables.py
 	.venv-bench/bin/python benchmarks/segmentation.py
+	.venv-bench/bin/python benchmarks/promises.py --parts times
 
 gpu-check: pinned-python .venv-bench/with-peers
 	.venv-bench/bin/python benchmarks/gpu.py $(if $(DATA),--data $(DATA))

@@ -77,8 +77,8 @@ if __name__ == "__main__":
     L.Trainer(max_epochs=options.epochs, check_val_every_n_epoch=10).fit(module, training, validation)
 
     for name, methods in {"control": [], "MC dropout": [MCDropout(20)]}.items():
-        monitor = UncertaintyMonitor(calibration=validation, name=name)
+        monitor = UncertaintyMonitor(calibration=validation, max_missed=0.1, name=name)
         trainer = L.Trainer(callbacks=[*methods, monitor, PredictionWriter("nuclei.csv")])
         trainer.test(module, test, verbose=False)
-        show(monitor, "dice", "nll", "ece", "error_auroc", "deferral", "risk")
+        show(monitor, "dice", "nll", "ece", "error_auroc", "deferral", "risk", "missed")
     trainer.predict(module, test, return_predictions=False)  # the table, and a folder of masks and maps

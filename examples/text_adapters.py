@@ -122,8 +122,9 @@ if __name__ == "__main__":
 
     # The control is the first member alone.
     for name, methods in {"control": [], "ensemble": [ensemble]}.items():
-        monitor = UncertaintyMonitor(calibration=validation, names=names, name=name)
+        monitor = UncertaintyMonitor(calibration=validation, max_missed=0.1, names=names, name=name)
         L.Trainer(callbacks=[*methods, monitor]).test(module, test, verbose=False)
-        show(monitor, "macro_f1", "accuracy" if tags else "auroc", "nll", "ece", "error_auroc", "deferral", "risk")
+        show(monitor, "macro_f1", "accuracy" if tags else "auroc", "nll", "ece", "error_auroc")
+        show(monitor, "deferral", "risk", "missed", "set_size")
     monitor.predictor.save("adapters.pt", frozen=False)
     print(f"adapters.pt has {Path('adapters.pt').stat().st_size / 1e6:.2f} MB")

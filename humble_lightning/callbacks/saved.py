@@ -46,7 +46,7 @@ class SavedPredictor(UncertaintyMonitor):
     def like(cls, monitor: UncertaintyMonitor, path: str | Path, recalibrate: bool) -> Self:
         """One with the settings of a monitor that has not run."""
         saved = cls(path, recalibrate=recalibrate)
-        vars(saved).update(vars(monitor) | {"_builder": saved._builder})
+        saved.__dict__.update(vars(monitor) | {"_builder": saved._builder})
         saved._check_aims()
         return saved
 

@@ -39,7 +39,7 @@ def shares_of(rows: Rows) -> dict[str, Share]:
 
 def by_part(rows: Rows, parts: Tensor, names: Sequence[str]) -> list[dict[str, Any]]:
     """The ``name``, ``rows`` and ``metrics`` of each part that has rows. ``parts`` indexes ``names``."""
-    columns = {name: rows[name] for name in ("deferred", "wrong", "covered", "group") if name in rows}
+    columns: Rows = {name: rows[name] for name in ("deferred", "wrong", "covered", "group") if name in rows}
     members = parts.argsort(stable=True).split(parts.bincount(minlength=len(names)).tolist())
     found = []
     for name, chosen in zip(names, members, strict=True):

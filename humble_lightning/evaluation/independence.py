@@ -24,8 +24,9 @@ GROUPS_LOST = f"{_NO_GUARANTEE} this predictor was calibrated with groups, and t
 def sampler_doubt(loader: Any) -> str | None:
     """Whether a loader draws its rows with replacement, or with weights."""
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
-    is_random = isinstance(sampler, RandomSampler)
-    repeats = is_random and (sampler.replacement or sampler.num_samples > len(sampler.data_source))
+    repeats = False
+    if isinstance(sampler, RandomSampler):
+        repeats = sampler.replacement or sampler.num_samples > len(sampler.data_source)
     listed = [getattr(sampler, "indices", sampler), getattr(getattr(loader, "dataset", None), "indices", None)]
     for indices in (each for each in listed if isinstance(each, list | tuple | Tensor)):
         repeats = repeats or len(torch.as_tensor(indices).unique()) < torch.as_tensor(indices).numel()

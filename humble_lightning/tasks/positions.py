@@ -25,10 +25,10 @@ from humble_lightning.core.labels import IGNORED, position_classes
 from humble_lightning.core.task import Measures, Mixture, Scored, Task
 from humble_lightning.core.trees import Inputs, Rows
 from humble_lightning.errors import HumbleError
-from humble_lightning.tasks import pooling
+from humble_lightning.tasks import pooling, position_figures
 from humble_lightning.tasks.classification import Classification
 from humble_lightning.tasks.pooling import row_means
-from humble_lightning.tasks.probabilities import is_class
+from humble_lightning.tasks.probabilities import is_class, of_class
 
 #: How many positions of a step's prediction are compared with the network's.
 PROBED_POSITIONS = 4096
@@ -112,7 +112,7 @@ class PositionTask(Task):
 
     def covered(self, label_set: Tensor, target: Tensor) -> Tensor:
         """Whether the set at each position holds its target."""
-        return _of_class(self.classes_second(label_set), target)
+        return of_class(self.classes_second(label_set), target)
 
     def set_positions(self, target: Tensor) -> Tensor:
         """The positions whose targets the sets are to hold."""
@@ -210,7 +210,7 @@ class PositionTask(Task):
         return PositionPrediction(
             probs=self.own_layout(probs),
             label=label,
-            confidence=_of_class(probs, label),
+            confidence=of_class(probs, label),
             score=score,
             deferred=deferred,
             aleatoric=mixture["aleatoric"],
@@ -249,7 +249,7 @@ class PositionTask(Task):
         if self.conformal:
             order = None
             if log_probs.shape[1] == 2 or not self.tunes:  # then no temperature changes the positions' order
-                order = _of_class(nonconformity(log_probs, self.conformal.method), target.flatten(1)).argsort(1)
+                order = of_class(nonconformity(log_probs, self.conformal.method), target.flatten(1)).argsort(1)
             wanted = self.set_positions(target).flatten(1)
             rows |= labelled_sample("set", log_probs, target.flatten(1), wanted, size, seeds, order)
         return rows
@@ -277,7 +277,7 @@ class PositionTask(Task):
         assert self.conformal is not None
         counted = mixture["set_target"] != IGNORED
         scores = nonconformity(self.log_probs(mixture["set_log_probs"]), self.conformal.method)
-        scores = _of_class(scores, mixture["set_target"])[counted]
+        scores = of_class(scores, mixture["set_target"])[counted]
         units = mixture.get("group", torch.arange(len(target)))[:, None].expand_as(counted)[counted]
         weights = (1 / counted.sum(1, keepdim=True)).expand_as(counted)[counted]
         coverage = self.conformal.coverage
@@ -300,32 +300,16 @@ class PositionTask(Task):
         yield log_probs.masked_fill(is_class(log_probs, target), -math.inf).argmax(1).where(target != IGNORED, IGNORED)
 
     def goal_loss(self, mixture: Mixture, goal: Tensor) -> Tensor:
-        return row_means(_of_class(mixture["log_probs"], goal), goal != IGNORED)
+        return row_means(of_class(mixture["log_probs"], goal), goal != IGNORED)
 
     # Measuring
 
     def measures(self, prediction: PositionPrediction, target: Tensor) -> Measures:
-        from humble_lightning.metrics import positions  # slow to import, and a deployed Predictor needs none
-        from humble_lightning.metrics.deferral import MeanShare
-
-        counted = (target != IGNORED).flatten(1)
-        right = (prediction.label == target).flatten(1)
-        log_loss, brier = (each.flatten(1) for each in _losses(prediction, target))
-        confidence = prediction.confidence.flatten(1)
-        doubt = -_of_class(prediction.log_probs, prediction.label).flatten(1).expm1()
-        found: Measures = {
-            "accuracy": (positions.PositionMean, right.float(), counted),
-            "nll": (functools.partial(positions.PositionMean, math.inf), log_loss, counted),
-            "brier": (functools.partial(positions.PositionMean, 2.0), brier, counted),
-            "ece": (positions.PositionCalibrationError, confidence, right, counted),
-            "error_auroc": (positions.ErrorDetection, doubt, right, counted),
-        }
+        found = position_figures.measures(prediction, target)
         if prediction.label_set is not None:
             coverage = self._coverage(prediction.label_set, target)
-            sizes = self.classes_second(prediction.label_set).sum(1).flatten(1)
-            found["set_coverage"] = (MeanShare, coverage)
-            found |= {"missed": (MeanShare, 1 - coverage)} if self.missing else {}
-            found["set_size"] = (functools.partial(positions.PositionMean, math.inf), sizes.float(), counted)
+            sizes = self.classes_second(prediction.label_set).sum(1)
+            found |= position_figures.set_measures(coverage, sizes, target, bool(self.missing))
         return found | self.own_measures(prediction, target)
 
     def overlap(self, kind: Any, prediction: PositionPrediction, target: Tensor, background: bool = True) -> Any:
@@ -343,7 +327,7 @@ class PositionTask(Task):
             rows["covered"] = self._coverage(prediction.label_set, target)
         return rows | {
             "error": row_means(prediction.label != target, counted),
-            "nll": row_means(-_of_class(prediction.log_probs, target), counted),
+            "nll": row_means(-of_class(prediction.log_probs, target), counted),
             "confidence": row_means(prediction.confidence, prediction.real),
             # A digest stands for the labels, by which runs on the same rows are recognised.
             "target": row_hashes([(target + 1).clamp(min=0).int()], len(target)),
@@ -382,16 +366,6 @@ class PositionTask(Task):
     def _terms(self, count: int, score: str | None, outputs: Tensor) -> Rows:
         values = self.classes_second(outputs.flatten(0, 1)).unflatten(0, (outputs.shape[0], -1))
         return pooling.terms(values, self.output, count, score)
-
-
-def _of_class(values: Tensor, classes: Tensor) -> Tensor:
-    """Each position's value for its own class. Where it has none, that of the first."""
-    return values.gather(1, classes.clamp(min=0)[:, None])[:, 0]
-
-
-def _losses(prediction: PositionPrediction, target: Tensor) -> tuple[Tensor, Tensor]:
-    of_target = _of_class(prediction.log_probs, target)
-    return -of_target, (2 * prediction.log_probs).exp_().sum(1) - 2 * of_target.exp() + 1
 
 
 def _at(values: Tensor, places: Tensor) -> Tensor:

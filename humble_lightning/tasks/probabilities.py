@@ -44,3 +44,8 @@ def is_class(like: Tensor, label: Tensor) -> Tensor:
     """Booleans shaped ``like`` a tensor of ``(rows, classes, ...)``, true at each ``label``."""
     classes = torch.arange(like.shape[1], device=like.device)
     return classes.reshape(-1, *[1] * (like.ndim - 2)) == label[:, None]
+
+
+def of_class(values: Tensor, classes: Tensor) -> Tensor:
+    """From ``(rows, classes, ...)``, each position's value for its own class. Where it has none, that of the first."""
+    return values.gather(1, classes.clamp(min=0)[:, None])[:, 0]

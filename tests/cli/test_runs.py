@@ -129,7 +129,7 @@ def test_from_a_table_to_intervals_or_labels(classify):
         ("fit --config digits --model TabularMLP", "does not take Digits"),
         ("fit", "There is no data"),
         ("test --config digits", "untrained"),
-        ("predict --predictor p.pt --monitor.deferral 0", "gate is fixed"),
+        ("calibrate --config digits", "Name the --predictor"),
         ("test --ckpt_path gone.ckpt", "does not exist"),
         ("test --ckpt_path hostile.ckpt", "never built from a checkpoint"),
     ],

@@ -64,6 +64,9 @@ def test_a_predictor_is_tested_and_recalibrated_without_its_checkpoint(capsys):
     humble(f"test --predictor {path} {DATA} first.csv")
     assert json.dumps(summary()["conditions"]) == json.dumps(first["conditions"])
 
+    with pytest.raises(SystemExit, match="gate is fixed"):
+        humble(f"predict --predictor {path} --inputs second.csv --monitor.deferral 0")
+
     humble(f"calibrate --predictor {path} {DATA} second.csv --monitor.deferral 0.1 --output {path}")
     assert path.read_bytes() == before
     new = load_predictor(newest("predictor*.pt"))

@@ -51,7 +51,7 @@ def test_a_slice_that_fares_worse_is_named_and_stays_text():
     answer = predictor(logits[2::3])
     risk = (answer.label != sick[2::3])[~answer.deferred].double().mean()
     assert results.by_slice()["<b>east"]["risk"].value == pytest.approx(float(risk))
-    assert [warning for warning in results.warnings if "slice" in warning][0].startswith("The slice '<b>east' is answ")
+    assert "The slice '<b>east' is answered wrongly" in " ".join(results.warnings)
     write_report(results, "report.html")
     assert "<td>&lt;b&gt;east</td>" in Path("report.html").read_text()
 
