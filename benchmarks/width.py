@@ -29,7 +29,7 @@ from humble_lightning import (
 from humble_lightning.cli import main as humble
 from humble_lightning.core.network import Network
 from humble_lightning.data.unlabelled import unlabelled
-from humble_lightning.methods.swag import batch_norm_statistics, learning_batch_norms
+from humble_lightning.methods.weight_samples import batch_norm_statistics, learning_batch_norms
 from humble_lightning.report.dashboard import publish
 
 

@@ -15,10 +15,10 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "attacks": "AdaptivePGD PGD TransferPGD",
     "callbacks": "AdversarialTraining Context DeepEnsemble Laplace MCDropout Method PredictionWriter SWAG "
-    "SavedPredictor UncertaintyMonitor Variational",
+    "HMC SGMCMC SNGP SavedPredictor UncertaintyMonitor Variational",
     "calibration.drift": "DriftAlarm",
     "core.adapter": "Adapter",
-    "core.aims": "Conformal Costs",
+    "core.aims": "Conformal Costs Novelty",
     "core.batch": "Batch",
     "core.draws": "Draws NetworkDraws Noise",
     "core.network": "Network",
@@ -30,8 +30,9 @@ _EXPORTS = {
     "errors": "HumbleError",
     "evaluation": "Results Shift calibrate evaluate",
     "methods.variational": "kl_divergence make_variational",
-    "models": "BaselineCNN EvidentialCNN MultiHeadCNN TabularMLP VariationalCNN",
+    "models": "BaselineCNN DUQCNN EvidentialCNN MultiHeadCNN TabularMLP VariationalCNN",
     "report.page": "write_report",
+    "selection": "select",
     "scores.boundary_distance": "BoundaryDistance",
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names.split()}

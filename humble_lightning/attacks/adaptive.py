@@ -1,6 +1,7 @@
 """An attack on the mixture and its gate together."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ from humble_lightning.attacks.pgd import PGD, Progress
 from humble_lightning.core.batch import Batch, Index
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.task import Mixture
+from humble_lightning.core.trees import Inputs
 
 
 class AdaptivePGD(PGD):
@@ -19,10 +21,14 @@ class AdaptivePGD(PGD):
 
     1. ``PGD`` itself, so it is never weaker than ``PGD`` with the same arguments.
     2. A climb towards each of the likeliest wrong answers, since a confident error tends to be answered.
-    3. A climb that lowers the gate's score while the row is wrong, and restores the error when it is not.
+    3. A climb that lowers the gate's score while the row is wrong, or first its novelty if that defers it, and restores
+       the error when it is not.
     """
 
     condition = "adaptive"
+
+    def _look(self, predictor: Predictor, inputs: Inputs) -> Mixture:
+        return predictor.observe(inputs, differentiable=True)
 
     def _attack(self, predictor: Predictor, batch: Batch) -> Tensor:
         task = predictor.task
@@ -31,10 +37,10 @@ class AdaptivePGD(PGD):
         target = task.targets(batch.target, clean)
         best = self.space(batch).clean.clone()
         wrong = task.wrong(clean, target)
-        score, _ = predictor.gate(clean)
+        score = _doubt(predictor, clean)
 
         def harm(wrong: Tensor, score: Tensor) -> Tensor:
-            return wrong * (score <= predictor.threshold)
+            return wrong * ((score <= predictor.threshold) & (score < math.inf))
 
         def attempt(stage: Callable[[Index, Batch], Tensor], wanted: Tensor) -> None:
             wanted = wanted & (harm(wrong, score) < 1)
@@ -47,7 +53,7 @@ class AdaptivePGD(PGD):
             with torch.no_grad():
                 mixture = predictor.observe(space.inputs(found))
             now_wrong = task.wrong(mixture, target[rows])
-            now_score, _ = predictor.gate(mixture)
+            now_score = _doubt(predictor, mixture)
             gain = harm(now_wrong, now_score).float() - harm(wrong[rows], score[rows]).float()
             nearer = (now_wrong > 0) & ((wrong[rows] == 0) | (now_score < score[rows]))
             better = wanted[rows] & ~now_score.isnan() & ((gain > 0) | ((gain == 0) & nearer))
@@ -75,13 +81,25 @@ class AdaptivePGD(PGD):
         return best
 
 
+def _doubt(predictor: Predictor, mixture: Mixture) -> Tensor:
+    """The gate's score, or infinity for a valid row that is deferred for another reason."""
+    score, _ = predictor.gate(mixture)
+    return score.masked_fill(predictor.rank(score, mixture).isnan() & ~score.isnan(), math.inf)
+
+
 def _evade(predictor: Predictor, target: Tensor, goal: Tensor | None, mixture: Mixture) -> Progress:
     task = predictor.task
     wrong = task.wrong(mixture, target)
     score = predictor.differentiable_score(mixture)
-    hides = wrong
-    if wrong.dtype != torch.bool:  # a row that is wrong in part can always be more so, as long as it is answered
-        hides = score > predictor.threshold
+    flagged = torch.zeros_like(wrong, dtype=torch.bool)
+    if predictor.detector is not None:
+        flagged = predictor.detector.flags(mixture["novelty"])
+        score = torch.where(flagged, mixture["novelty"], score)
+    if wrong.dtype == torch.bool:
+        hides = wrong
+        wrong = wrong * (1 - flagged / 2)  # any error that passes for familiar is nearer to a win
+    else:  # a row that is wrong in part can always be more so, as long as it is answered
+        hides = flagged | (score > predictor.threshold)
         wrong = wrong * ~hides
     merit = torch.where(hides, -score, task.attack_loss(mixture, target))
     loss = merit if goal is None else task.goal_loss(mixture, goal)

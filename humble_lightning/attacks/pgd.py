@@ -168,6 +168,10 @@ class PGD:
         space = self.space(batch)
         return self._climb(predictor, space, self._starts(space), _Untargeted(predictor.task, batch.target))
 
+    def _look(self, predictor: Predictor, inputs: Inputs) -> Mixture:
+        """What each step sees."""
+        return predictor.mixture(inputs)
+
     def _climb(
         self, predictor: Predictor, space: Perturbed, starts: list[Tensor], objective: Callable[[Mixture], Progress]
     ) -> Tensor:
@@ -181,7 +185,7 @@ class PGD:
         for values, steps in walks:
             for remaining in range(steps, -1, -1):
                 tracked = values.detach().requires_grad_(remaining > 0)
-                loss, wrong, merit = objective(predictor.mixture(space.inputs(tracked)))
+                loss, wrong, merit = objective(self._look(predictor, space.inputs(tracked)))
                 merit = merit.detach()
                 better = (wrong > best_wrong) | ((wrong == best_wrong) & (merit > best_merit))
                 better &= ~merit.isnan()  # such a row is deferred, which is no success

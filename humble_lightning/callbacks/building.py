@@ -19,6 +19,7 @@ from humble_lightning.core.predictor import Predictor, Score
 from humble_lightning.core.randomness import own_randomness
 from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.calibrating import calibrate, promises, withdraw_guarantee
+from humble_lightning.evaluation.familiarity import BANK_ROWS
 from humble_lightning.evaluation.independence import sampler_doubt
 from humble_lightning.evaluation.leaks import NOTED_SHARE, shared_rows
 from humble_lightning.evaluation.reading import inspect_network, peek
@@ -133,6 +134,7 @@ def _calibrated(subject: Subject, sources: Sources, monitor: Any) -> Predictor:
         "adapter": subject.finding.summary(architecture.module),
         "methods": [type(method).__name__ for method in methods],
         "method_tuned": context.tuned,
+        "diagnostics": context.diagnostics,
     }
     uncalibrated = Predictor(draws, task, monitor.score, aims=aims, info=info).to(network.reference.device)
     predictor = calibrate_on(sources, uncalibrated, monitor, transferred, names=names)
@@ -166,6 +168,8 @@ def _as_fitted(trainer: Trainer, network: Network) -> tuple[Network, list[Method
 def calibrate_on(sources: Sources, predictor: Predictor, monitor: Any, begun: Any = None, **settings: Any) -> Predictor:
     """Calibrates on a Trainer's rows, and refuses those that training saw. ``begun`` is their started loader."""
     record = monitor.record
+    if monitor.aims.novelty and predictor.detector is None and sources.has_training():
+        settings["training"] = sources.training_batches(BANK_ROWS)
     predictor = calibrate(predictor, sources.calibration_batches(begun), **settings)
     rows = predictor.calibration_rows
     comparable = not (record.from_version_1 and predictor.draws.network.architecture.traits.padding)

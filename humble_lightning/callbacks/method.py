@@ -39,6 +39,7 @@ class Context:
         reserved: Whether most calibration rows are reserved for a guarantee.
         swapped: Whether the project's hooks have put other weights in place of the trained ones.
         notes: Takes what the user should be told, which the report shows.
+        diagnostics: Takes figures on the method's own health, by name, which are logged and saved with the results.
         inner: The methods that an ensemble applies to each of its members.
     """
 
@@ -49,6 +50,7 @@ class Context:
     reserved: bool
     swapped: bool = False
     notes: list[str] = field(default_factory=list)
+    diagnostics: dict[str, float] = field(default_factory=dict)
     inner: Sequence[Method] = ()
     # A list, so that the copies made for an ensemble's members share it.
     _tuned: list[bool] = field(default_factory=list)

@@ -18,7 +18,7 @@ from humble_lightning.callbacks.fit_monitor import FitMonitor
 from humble_lightning.callbacks.method import check_methods_present, methods_of
 from humble_lightning.callbacks.predicting import Predicting
 from humble_lightning.core.adapter import Adapter, as_adapter
-from humble_lightning.core.aims import Aims, Conformal, Costs, as_conformal
+from humble_lightning.core.aims import Aims, Conformal, Costs, Novelty, as_conformal, as_novelty
 from humble_lightning.core.plain import plain
 from humble_lightning.core.predictor import Predictor, Score, check_score
 from humble_lightning.core.randomness import own_randomness
@@ -30,7 +30,7 @@ from humble_lightning.evaluation.leaks import FitRecord
 from humble_lightning.evaluation.reading import peek
 from humble_lightning.files import existing
 from humble_lightning.methods.variational import variational_layers
-from humble_lightning.scores import as_score
+from humble_lightning.scores import as_score, novelty_class
 from humble_lightning.tasks import task_for, tasks_for
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.sources import Sources
@@ -72,6 +72,7 @@ class UncertaintyMonitor(Predicting):
         max_missed: Asks for sets that on average miss at most this share of a row's true labels; with one logit or
             channel, of the positives.
         costs: What errors and deferral cost. The label and the gate then minimise the expected cost.
+        novelty: Whether inputs that are unlike the training rows are deferred too, within the same aims.
     """
 
     def __init__(
@@ -100,16 +101,12 @@ class UncertaintyMonitor(Predicting):
         slices: int | str | Callable[[Any], Any] | None = None,
         max_missed: float | None = None,
         costs: Costs | None = None,
+        novelty: bool | Novelty = False,
     ) -> None:
-        settings = {
-            "output_kind": output,
-            "task": task,
-            "ignore_index": ignore_index,
-            "groups": groups,
-            "slices": slices,
-        }
-        super().__init__(as_adapter(adapter, **settings))
-        self.aims = Aims(deferral, max_risk, confidence, temperature, as_conformal(conformal), max_missed, costs)
+        tags = {"groups": groups, "slices": slices}
+        super().__init__(as_adapter(adapter, output_kind=output, task=task, ignore_index=ignore_index, **tags))
+        sets = as_conformal(conformal)
+        self.aims = Aims(deferral, max_risk, confidence, temperature, sets, max_missed, costs, as_novelty(novelty))
         self.score = as_score(plain(score))
         self.attacks = as_attacks(attacks)
         self.shifts = as_shifts(shifts)
@@ -272,6 +269,8 @@ class UncertaintyMonitor(Predicting):
         for task in tasks_for(adapter):
             try:
                 check_score(score, task.aiming_at(self.aims, task.output, None, None), several=sampled)
+                if self.aims.novelty:
+                    novelty_class(self.aims.novelty.score, task)
                 for shift in self.shifts:
                     shift.check_task(task)
                 return

@@ -1,6 +1,5 @@
 """Makes ``trainer.predict`` answer with a Predictor: one row for each input."""
 
-import dataclasses
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from humble_lightning.calibration.drift import DriftAlarm
 from humble_lightning.core.batch import Batch
 from humble_lightning.core.isolation import patch
 from humble_lightning.core.predictor import Predictor
-from humble_lightning.core.trees import Inputs, fields_of
+from humble_lightning.core.trees import fields_of
 from humble_lightning.deployment.table import Table
 from humble_lightning.errors import HumbleError
 from humble_lightning.trainer import internals
@@ -31,6 +30,7 @@ UNLIKE = (
     "These inputs are unlike the calibration data (%s). The deferral rate and any guarantee do not carry over to them."
 )
 NO_REFERENCE = "This predictor cannot tell whether inputs are unlike its calibration rows. Calibrate it again."
+REASONS = ("", "uncertain", "unfamiliar", "uncertain and unfamiliar")
 NAME_KEYS = ("name", "path", "file", "filename", "file_name", "id", "n_id")
 
 
@@ -67,7 +67,7 @@ class Predicting(Declarations):
             log.warning(NO_REFERENCE)
 
         def predict_step(batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Table:
-            inputs = unlabelled_inputs(predictor, batch)
+            inputs = predictor.draws.network.architecture.inputs_in(batch)
             prediction = predictor(inputs)
             if self._alarm is not None:
                 self._alarm.count(prediction)
@@ -77,7 +77,7 @@ class Predicting(Declarations):
             columns: dict[str, Any] = {"index": positions}
             if (names := _names(batch, rows, loaders[dataloader_idx], batch_idx)) is not None:
                 columns["name"] = names
-            answers = predictor.task.columns(prediction)
+            answers = predictor.task.columns(prediction) | _reasons(predictor, prediction)
             if isinstance(batch, Mapping) and "problem" in batch:
                 answers = _with_problems(answers, batch["problem"], batch.get("far"))
             return Table({name: values[: len(positions)] for name, values in (columns | answers).items()})
@@ -99,15 +99,6 @@ def _seed_count(predictor: Predictor, batch: Any) -> int | None:
     return None
 
 
-def unlabelled_inputs(predictor: Predictor, batch: Any) -> Inputs:
-    """A batch without labels may hold its inputs elsewhere than those with labels did: then, where they usually are."""
-    architecture = predictor.draws.network.architecture
-    try:
-        return architecture.adapter.inputs_of(batch, architecture.module)
-    except HumbleError:
-        return dataclasses.replace(architecture.adapter, inputs=None).inputs_of(batch, architecture.module)
-
-
 def unfamiliar_batches(trainer: Trainer, predictor: Predictor, data: Any) -> Iterator[Batch]:
     """The inputs of a loader, of a datamodule's test data, or of a path as for ``humble predict``."""
     if isinstance(data, str | Path):
@@ -118,8 +109,9 @@ def unfamiliar_batches(trainer: Trainer, predictor: Predictor, data: Any) -> Ite
         data.prepare_data()
         data.setup("test")
         data = data.test_dataloader()
+    architecture = predictor.draws.network.architecture
     for batch in Sources(trainer).transferred(data):
-        yield predictor.draws.network.architecture.batch(unlabelled_inputs(predictor, batch))
+        yield architecture.batch(architecture.inputs_in(batch))
 
 
 def joined(tables: list[Table]) -> Table:
@@ -128,6 +120,15 @@ def joined(tables: list[Table]) -> Table:
     for table in tables:
         whole.extend(table)
     return whole
+
+
+def _reasons(predictor: Predictor, prediction: Any) -> dict[str, Any]:
+    """Where there are two reasons to defer, the columns that say which it was."""
+    if prediction.novelty is None:
+        return {}
+    uncertain = ~(prediction.score <= predictor.threshold)
+    codes = (uncertain + 2 * prediction.unfamiliar).tolist()
+    return {"novelty": prediction.novelty, "reason": [REASONS[code] for code in codes]}
 
 
 def _names(batch: Any, rows: int, loader: Any, batch_idx: int) -> list[str] | None:

@@ -1,34 +1,28 @@
 """SWAG (Maddox et al., 2019): when to take snapshots, and the learning rate that spreads them."""
 
-import functools
-import uuid
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 from numbers import Integral
-from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from humble_lightning.callbacks.method import Context, Method
+from humble_lightning.callbacks.method import Context
+from humble_lightning.callbacks.snapshots import SnapshotMethod
 from humble_lightning.callbacks.swag_timing import Timing
-from humble_lightning.core.architecture import Architecture, plain_name
-from humble_lightning.core.draws import Draws
-from humble_lightning.core.network import Network
 from humble_lightning.errors import HumbleError, check_count, check_fraction, check_positive
-from humble_lightning.files import unused
-from humble_lightning.methods.swag import SWAGMoments, learning_batch_norms, swag_draws, unpruned
+from humble_lightning.methods.swag import SWAGMoments
+from humble_lightning.methods.weight_samples import unpruned
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.packages import either
 
 # A schedule that has decayed below this share of its peak would leave the snapshots all but equal.
 LEAST_RATE = 0.1
-LAST_CHECKPOINT = "swag-last.ckpt"
 
 
-class SWAG(Method):
+class SWAG(SnapshotMethod):
     """Fits a Gaussian to the weights that the end of training visits, and samples from it.
 
     Args:
@@ -43,8 +37,6 @@ class SWAG(Method):
         refresh_rows: The training rows from which each sample gets its own BatchNorm statistics.
     """
 
-    trains = True
-
     def __init__(
         self,
         samples: int = 30,
@@ -55,7 +47,7 @@ class SWAG(Method):
         scale: float = 0.5,
         refresh_rows: int = 2000,
     ) -> None:
-        super().__init__()
+        super().__init__(refresh_rows)
         self.samples = check_count("samples", samples, 2)
         self.rank = check_count("rank", rank, 0)
         if start is not None:
@@ -64,57 +56,31 @@ class SWAG(Method):
         self.lr = lr if lr in ("auto", "keep") else check_positive("lr", lr)
         self.every = every if every is None else check_count("every", every)
         self.scale = check_positive("scale", scale)
-        self.refresh_rows = check_count("refresh_rows", refresh_rows, 2)
         self.load_state(None)
 
-    def draws(self, network: Network, context: Context) -> Draws:
-        if self.moments.count < 2:
-            raise HumbleError(
-                f"SWAG has {self.moments.count} snapshots, and needs two. Fit with it, or pass such a fit's ckpt_path."
-            )
-        samples = (self.moments.sample(context.generator, self.scale) for _ in range(self.samples))
-        training = functools.partial(context.sources.training_batches, self.refresh_rows)
-        return swag_draws(network, context.inputs, samples, self.samples, self._trained, self._norms, training)
+    @property
+    def snapshots(self) -> int:
+        return self.moments.count
 
-    def reads_training_rows(self, module: LightningModule) -> bool:
-        return any(getattr(layer, "track_running_stats", False) for layer in module.modules())
-
-    def not_ready(self) -> str | None:
-        if self._fit is None or self.moments.count >= 2:
-            return None
-        return f"SWAG took {self.moments.count} snapshots before this point of its fit, and needs two."
-
-    def later_checkpoint(self, trainer: Trainer) -> tuple[Path, dict[str, Any]] | None:
-        if trainer.ckpt_path is None:
-            return None
-        for path in sorted(Path(trainer.ckpt_path).parent.glob(f"{Path(LAST_CHECKPOINT).stem}*.ckpt"), reverse=True):
-            checkpoint = self.read_checkpoint(path)
-            other: Any = self.with_state_of(checkpoint)
-            if other._fit == self._fit and other.moments.count >= 2:
-                return path, checkpoint
-        return None
+    def weight_samples(self, context: Context) -> tuple[Iterable[Mapping[str, Tensor]], int]:
+        return (self.moments.sample(context.generator, self.scale) for _ in range(self.samples)), self.samples
 
     def save_state(self, trainer: Trainer, weights_only: bool) -> dict[str, Any]:
-        return {
-            "fit": self._fit,
+        return super().save_state(trainer, weights_only) | {
             "moments": self.moments.state_dict(),
             "phase": self._phase,
             "peaks": self._peaks,
-            "norms": self._norms,
-            "trained": sorted(self._trained),
             "stream_length": self._timing.stream_length,
         }
 
     def load_state(self, state: dict[str, Any] | None) -> None:
+        super().load_state(state)
         self.moments = SWAGMoments(self.rank)
         if state is not None:
             self.moments.load_state_dict(state["moments"])
-        #: Tells the checkpoints of one fit from those of another. Version 1 had none.
-        self._fit: str | None = state.get("fit", "") if state else None
+            self._trained = set(state.get("trained", self.moments.shapes))
         self._phase: dict[str, Any] | None = state["phase"] if state else None
         self._peaks: list[float] = state["peaks"] if state else []
-        self._norms: list[str] = state["norms"] if state else []
-        self._trained: set[str] = set(state.get("trained", self.moments.shapes) if state else ())
         self._timing = Timing(self.start, self.every, state.get("stream_length") if state else None)
         self._snapshot_step = -1
 
@@ -128,14 +94,8 @@ class SWAG(Method):
         if endless and not isinstance(self.start, int):
             raise HumbleError("Training has no known end, so SWAG cannot find its last part. Set SWAG(start=epoch).")
 
-    def on_weights_ready(self, trainer: Trainer, module: LightningModule, loaded: bool) -> None:
-        super().on_weights_ready(trainer, module, loaded)
-        if trainer.state.fn == "fit" and not loaded and not (trainer.global_step and self.belongs_to(module)):
-            self.forget()
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._fit = self._fit or trainer.strategy.broadcast(uuid.uuid4().hex)
         if self._phase is None and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._timing.check(trainer)
 
@@ -170,19 +130,10 @@ class SWAG(Method):
             return
         self._phase = self._phase | {"next": now + self._phase["every"]}
         self._snapshot_step = trainer.global_step
-        self.moments.add(_varying_weights(pl_module, self.moments.shapes))
-        self._norms = [plain_name(name) for name in learning_batch_norms(pl_module)]
+        self.moments.add(self._snapshot(pl_module, self.moments.shapes))
         progress = {"swag/snapshots": float(self.moments.count), "swag/lr": float(_groups(trainer)[0]["lr"])}
         for logger in trainer.loggers:
             logger.log_metrics(progress, trainer.global_step)
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The best checkpoint may come from before the start, and be the only one kept."""
-        savers = [each for each in internals.callbacks(trainer, either("callbacks.ModelCheckpoint")) if each.monitor]
-        folders = dict.fromkeys(str(saver.dirpath) for saver in savers if saver.dirpath and self.moments.count >= 2)
-        for folder in folders:
-            if "://" not in folder:
-                trainer.save_checkpoint(trainer.strategy.broadcast(unused(Path(folder) / LAST_CHECKPOINT)), False)
 
     def _rates_to_hold(self, trainer: Trainer, rates: list[float]) -> list[dict[str, Any]]:
         if self.lr == "keep":
@@ -202,18 +153,6 @@ class SWAG(Method):
     def _hold(self, trainer: Trainer) -> None:
         for group, held in zip(_groups(trainer), self._phase["held"] if self._phase else (), strict=False):
             group.update(held)
-
-
-def _varying_weights(module: LightningModule, earlier: Collection[str]) -> dict[str, Tensor]:
-    """The trainable parameters, those of ``earlier`` snapshots, and those that ``eval()`` folds others into."""
-    architecture = Architecture(module)
-    live = architecture.live_weights()
-    return {
-        unpruned(name): weight
-        for name, weight in architecture.evaluation_weights().items()
-        if isinstance(weight, nn.Parameter)
-        and (weight.requires_grad or weight is not live[name] or unpruned(name) in earlier)
-    }
 
 
 def _groups(trainer: Trainer) -> list[dict[str, Any]]:

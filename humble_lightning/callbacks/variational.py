@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from humble_lightning.callbacks.method import Context, Method
@@ -103,7 +103,7 @@ class Variational(Method):
         before = variational_layers(module)
         converted, skipped = make_variational(module, self.layers, self.prior_std, self.initial_std)
         self._converted = [name for name in converted if name not in before]
-        for copy in _copies_of(module, trainer):
+        for copy in internals.copies_of(module, trainer):
             make_variational(copy, converted, self.prior_std, self.initial_std)
         if trainer.state.fn == "fit":
             reasons = "".join(f" Skipped {name}: {reason}." for name, reason in skipped.items())
@@ -199,12 +199,6 @@ class Variational(Method):
 
     def _competes_with(self, module: LightningModule) -> bool:
         return hasattr(module, "own_draws")
-
-
-def _copies_of(module: LightningModule, trainer: Trainer) -> list[nn.Module]:
-    held = [value for callback in internals.callbacks(trainer) for value in vars(callback).values()]
-    parts = [part for value in held if isinstance(value, nn.Module) for part in value.modules()]
-    return [part for part in parts if type(part) is type(module) and part is not module]
 
 
 def _check_used(architecture: Architecture, inputs: Inputs) -> None:

@@ -27,6 +27,8 @@ COMMANDS = {
     "test": Command("runs", "Calibrate the gate, evaluate on the test rows, and save the predictor."),
     "calibrate": Command("runs", "Fit a saved predictor's gate on other rows, test it, and save a new predictor."),
     "predict": Command("runs", "Write a CSV of decisions for new inputs."),
+    "select": Command("select", "Write a CSV of the inputs to label next."),
+    "learn": Command("learn", "Run rounds of active learning on labelled rows, beside random choice."),
     "study": Command("study", "Run a list of fits and tests, and report on them together."),
     "compare": Command("compare", "Compare tested runs on the same rows."),
     "export": Command("export", "Write a predictor as ONNX."),

@@ -56,9 +56,8 @@ class Costs:
         rows = errors if isinstance(errors, list | tuple) else []
         if len(rows) < 2 or any(not isinstance(row, list | tuple) or len(row) != len(rows) for row in rows):
             raise HumbleError(f"The costs' errors need a row and a column for each class, and are {errors!r}.")
-        object.__setattr__(
-            self, "errors", [[check_positive("A cost", cost, zero=True) for cost in row] for row in rows]
-        )
+        checked = [[check_positive("A cost", cost, zero=True) for cost in row] for row in rows]
+        object.__setattr__(self, "errors", checked)
         if self.deferral is not None:
             object.__setattr__(self, "deferral", check_positive("The cost of deferral", self.deferral, zero=True))
 
@@ -68,6 +67,33 @@ def as_costs(value: Costs | Mapping[str, Any] | None) -> Costs | None:
     if not isinstance(value, Costs | Mapping | None):
         raise HumbleError(f"costs takes Costs(errors, deferral), not {value!r}.")
     return Costs(**value) if isinstance(value, Mapping) else value
+
+
+@dataclass(frozen=True)
+class Novelty:
+    """Asks for a second reason to defer: the input is unlike the training rows.
+
+    Args:
+        score: ``knn``, ``mahalanobis``, ``energy``, or ``combined`` for the first two together.
+        rate: At most this share of familiar inputs is flagged, on average over calibrations.
+    """
+
+    score: str = "combined"
+    rate: float = 0.02
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rate", check_fraction("The novelty's rate", self.rate))
+
+
+def as_novelty(value: Novelty | Mapping[str, Any] | str | bool | None) -> Novelty | None:
+    """A text is the score."""
+    if isinstance(value, Mapping):
+        return Novelty(**value)
+    if isinstance(value, str):
+        return Novelty(value)
+    if not isinstance(value, Novelty | bool | None):
+        raise HumbleError(f"novelty takes True or Novelty(score, rate), not {value!r}.")
+    return Novelty() if value is True else value or None
 
 
 @dataclass(frozen=True)
@@ -82,6 +108,7 @@ class Aims:
         conformal: The prediction sets or intervals.
         max_missed: Instead, a bound on the share of true labels that the sets miss.
         costs: What errors and deferral cost.
+        novelty: Whether unfamiliar inputs are deferred too.
     """
 
     deferral: float | None = None
@@ -91,10 +118,12 @@ class Aims:
     conformal: Conformal | None = None
     max_missed: float | None = None
     costs: Costs | None = None
+    novelty: Novelty | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "conformal", as_conformal(self.conformal))
         object.__setattr__(self, "costs", as_costs(self.costs))
+        object.__setattr__(self, "novelty", as_novelty(self.novelty))
         if self.deferral is not None and self.max_risk is not None:
             raise HumbleError("Set either deferral or max_risk, not both: each decides the threshold alone.")
         if self.deferral_cost is not None and (self.deferral is not None or self.max_risk is not None):

@@ -136,6 +136,13 @@ class Architecture:
         tags = Tags.of(adapter.value_of("groups", batch), adapter.value_of("slices", batch), whole.size)
         return dataclasses.replace(whole, tags=tags)
 
+    def inputs_in(self, batch: Any) -> Inputs:
+        """A batch without labels may hold its inputs elsewhere than those with labels: then, where they usually are."""
+        try:
+            return self.adapter.inputs_of(batch, self.module)
+        except HumbleError:
+            return dataclasses.replace(self.adapter, inputs=None).inputs_of(batch, self.module)
+
     def spans(self, batch: Batch) -> list[slice]:
         """Runs of a batch's rows whose outputs are small enough to be pooled and measured at once."""
         numbers = self.traits.growth * sum(tensor.numel() for tensor in tensors_in(batch.inputs)[:1])

@@ -45,6 +45,11 @@ class Draws(nn.Module, Savable):
         """``terms`` of all draws' outputs. A subclass may add them up a few draws at a time, to save memory."""
         return terms(self(inputs))
 
+    def plain(self, inputs: Inputs) -> Tensor:
+        """The outputs of the one network that the draws vary, or of an ensemble's first: ``(rows, ...)``."""
+        inner = next((part for part in self.children() if isinstance(part, Draws)), None)
+        return self.network(inputs) if inner is None else inner.plain(inputs)
+
     def prepare(self, inputs: Inputs) -> None:
         """Sees a real batch before the first call, to plan how to run."""
 
@@ -163,6 +168,11 @@ class NetworkDraws(Draws):
             return super().summed(inputs, terms)
         parts = self._run(inputs, lambda groups: add_rows(map(terms, groups)))
         return parts[0] if len(parts) == 1 else join_rows(parts)
+
+    def plain(self, inputs: Inputs) -> Tensor:
+        if torch.compiler.is_exporting():
+            return self.base(inputs)
+        return self.base.architecture.differentiate(lambda: self.base(self.laid_out(inputs)), inputs)
 
     def laid_out(self, inputs: Inputs) -> Inputs:
         """The same inputs, in the memory layout that runs fastest."""

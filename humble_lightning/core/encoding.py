@@ -175,7 +175,7 @@ def _code_check(predictor: Any) -> dict[str, Any] | None:
     if (inputs := predictor.inputs.example(2)) is None:
         return None
     try:
-        outputs = predictor.draws.network(predictor.placed(inputs))
+        outputs = predictor.draws.plain(predictor.placed(inputs))
     except Exception as error:  # the user's code, on inputs that it may rightly reject
         log.info("The module rejects made-up inputs (%s), so loading will check its weights' shapes only.", error)
         return None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 from humble_lightning.core.aims import Aims
 from humble_lightning.core.draws import Draws
 from humble_lightning.core.encoding import save_predictor
+from humble_lightning.core.features import read_alongside
 from humble_lightning.core.input_spec import InputSpec, is_tensor_slot
+from humble_lightning.core.novelty import Detector
 from humble_lightning.core.savable import Savable
 from humble_lightning.core.task import Mixture, Prediction, Task
 from humble_lightning.core.trees import Inputs, map_tensors, tensors_in
@@ -22,8 +25,8 @@ class Score(Savable):
     """A score that needs more than the draws' outputs, such as further passes through the network."""
 
     name: str
-    #: A differentiable score of the task's that attacks follow in its place.
-    stand_in: str
+    #: A differentiable score of the task's that attacks follow in its place. ``None`` if it has a gradient itself.
+    stand_in: str | None
 
     def check(self, task: Task) -> None:
         """Refuses a task that the score makes no sense for."""
@@ -62,6 +65,7 @@ class Predictor(nn.Module, Savable):
         aims: What it was calibrated for.
         inputs: What inputs must look like.
         info: Plain values that travel with it: how it was calibrated, and how files become its inputs.
+        detector: What flags unfamiliar inputs, which are deferred too.
     """
 
     kind = "predictor"
@@ -75,6 +79,7 @@ class Predictor(nn.Module, Savable):
         aims: Aims | dict[str, Any] | None = None,
         inputs: dict[str, Any] | None = None,
         info: dict[str, Any] | None = None,
+        detector: Detector | None = None,
     ) -> None:
         super().__init__()
         self.draws = draws
@@ -84,6 +89,7 @@ class Predictor(nn.Module, Savable):
         self.aims = aims if isinstance(aims, Aims) else Aims(**aims or {})
         self.inputs = InputSpec(**inputs or {})
         self.info = info or {}
+        self.detector = detector
         #: The fingerprints and the groups of the rows that calibrated it in this process. Its file holds none of them.
         self.calibration_rows = torch.empty(0, dtype=torch.int64)
         self.calibration_groups = torch.empty(0, dtype=torch.int64)
@@ -113,12 +119,8 @@ class Predictor(nn.Module, Savable):
 
     def mixture(self, inputs: Inputs) -> Mixture:
         """What the draws say together, before any calibration."""
-        reference = self.draws.network.reference
-        if torch.is_autocast_enabled(reference.device.type):
-            # A threshold fitted in one precision does not hold in another.
-            with torch.autocast(reference.device.type, enabled=False):
-                return self.mixture(inputs)
-        return self.task.pool(self.draws, self.placed(inputs), self._task_score)
+        with self._without_autocast():
+            return self.task.pool(self.draws, self.placed(inputs), self._task_score)
 
     def placed(self, inputs: Inputs) -> Inputs:
         """The inputs on the predictor's device, with floating-point ones in its type."""
@@ -127,11 +129,15 @@ class Predictor(nn.Module, Savable):
             lambda tensor: tensor.to(reference if tensor.is_floating_point() else reference.device), inputs
         )
 
-    def observe(self, inputs: Inputs) -> Mixture:
-        """All that ``decide`` needs: the mixture, a score that has to run the network, and cells out of range."""
-        mixture = self.mixture(inputs)
-        if isinstance(self.score, Score):
-            mixture[self.score.name] = self.score(self, inputs, mixture)
+    def observe(self, inputs: Inputs, differentiable: bool = False) -> Mixture:
+        """All that ``decide`` needs: the mixture, the novelty, a score that runs the network, and cells out of range.
+
+        With ``differentiable``, a score that has no gradient is left out.
+        """
+        with self._without_autocast():
+            mixture = self.mixture(inputs) if self.detector is None else self._with_novelty(self.detector, inputs)
+            if isinstance(self.score, Score) and not (differentiable and self.score.stand_in):
+                mixture[self.score.name] = self.score(self, inputs, mixture)
         if (limits := (self.info.get("input_format") or {}).get("limits")) is not None:
             cells = tensors_in(inputs)[0].to(self.device)
             low, high = cells.new_tensor(limits)
@@ -141,18 +147,29 @@ class Predictor(nn.Module, Savable):
     def gate(self, mixture: Mixture) -> tuple[Tensor, Tensor]:
         """Each row's score, and whether it is deferred. One whose score is NaN is."""
         score = mixture[self.score.name] if isinstance(self.score, Score) else self.task.score(self.score, mixture)
-        if "out_of_range" not in mixture:
-            return score, ~(score <= self.threshold)
-        # Far from its training rows a network is at its most confident.
-        score = score.masked_fill(mixture["out_of_range"], math.inf)
-        return score, ~(score <= self.threshold) | mixture["out_of_range"]
+        if "out_of_range" in mixture:  # far from its training rows a network is at its most confident
+            score = score.masked_fill(mixture["out_of_range"], math.inf)
+        return score, ~(self.rank(score, mixture) <= self.threshold)
+
+    def rank(self, score: Tensor, mixture: Mixture) -> Tensor:
+        """The score, or NaN for a row that is deferred under any threshold."""
+        if "out_of_range" in mixture:
+            score = score.masked_fill(mixture["out_of_range"], math.nan)
+        if self.detector is not None and "novelty" in mixture:
+            score = score.masked_fill(self.detector.flags(mixture["novelty"]), math.nan)
+        return score
 
     def decide(self, mixture: Mixture) -> Prediction:
         """The calibrated prediction, with the gate's decision."""
-        return self.task.predict(mixture, *self.gate(mixture))
+        prediction = self.task.predict(mixture, *self.gate(mixture))
+        if self.detector is None:
+            return prediction
+        return prediction._replace(novelty=mixture["novelty"], unfamiliar=self.detector.flags(mixture["novelty"]))
 
     def differentiable_score(self, mixture: Mixture) -> Tensor:
         """The gate's score, or what stands in for one that has no gradient."""
+        if isinstance(self.score, Score) and self.score.stand_in is None:
+            return mixture[self.score.name]
         return self.task.score(self._task_score, mixture)
 
     def save(self, path: str | Path, frozen: bool = True) -> None:
@@ -168,9 +185,22 @@ class Predictor(nn.Module, Savable):
     def arguments(self) -> dict[str, Any]:
         return {"inputs": vars(self.inputs)}
 
+    def _without_autocast(self) -> AbstractContextManager[Any]:
+        """A threshold fitted in one precision does not hold in another."""
+        kind = self.device.type
+        return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+    def _with_novelty(self, detector: Detector, inputs: Inputs) -> Mixture:
+        inputs = self.placed(inputs)
+        mixture, reading = read_alongside(self.draws, detector.layer, inputs, lambda: self.mixture(inputs))
+        if detector.score is None:
+            return mixture | {"features": reading.features}
+        with self.draws.network.architecture.evaluating(exact=True):
+            return mixture | {"novelty": detector.score(reading)}
+
     @property
     def _task_score(self) -> str:
-        return self.score if isinstance(self.score, str) else self.score.stand_in
+        return self.score if isinstance(self.score, str) else self.score.stand_in or self.task.default_score
 
     def _as_inputs(self, args: tuple[Inputs, ...], kwargs: dict[str, Inputs]) -> Inputs:
         """Arguments may come by position or by name, whichever way calibration saw them."""

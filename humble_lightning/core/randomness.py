@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def random_state(device: torch.device, generators: Sequence[torch.Generator] = ()) -> dict[str, Any]:
@@ -53,3 +53,9 @@ def own_randomness(device: torch.device, seed: int = 0) -> Iterator[None]:
         yield
     finally:
         set_random_state(state, device)
+
+
+def in_opposite_pairs(samples: int, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Standard normal numbers whose mean is 0, so that the draws' mean is the trained network."""
+    normals = torch.randn(samples // 2, *shape, generator=generator)
+    return torch.cat([normals, -normals, torch.zeros(samples % 2, *shape)])

@@ -22,6 +22,7 @@ MIX_LIMIT = 2**19
 #: What the draws say about each row, before any calibration.
 type Mixture = Rows
 #: A named tuple of tensors with rows first, among them ``score``, ``deferred``, ``aleatoric`` and ``epistemic``.
+#: Its ``novelty`` and ``unfamiliar`` are ``None`` by default.
 type Prediction = Any
 #: For each metric by name: what makes it, then the tensors to update it with.
 type Measures = dict[str, tuple[Callable[..., Any], *tuple[Tensor, ...]]]
@@ -246,6 +247,10 @@ class Task(nn.Module, Savable):
     def measures(self, prediction: Prediction, target: Tensor) -> Measures:
         """The task's own metrics. Those of the gate are the same for every task."""
         raise NotImplementedError
+
+    def likeness(self, prediction: Prediction, reference: Prediction) -> Measures:
+        """The metrics of how close a prediction comes to another model's."""
+        raise HumbleError(f"A reference can be compared with in classification and regression, not {self.kind}.")
 
     def row_values(self, prediction: Prediction, target: Tensor) -> Rows:
         """The few numbers kept for each row: ``target``, ``error``, ``nll``, ``aleatoric``, ``epistemic`` and more."""

@@ -10,10 +10,13 @@ from torch.utils.data import Dataset, get_worker_info
 from humble_lightning.core.devices import sent
 from humble_lightning.data.batches import Batches
 from humble_lightning.data.splits import Splits
-from humble_lightning.errors import check_count
+from humble_lightning.errors import check_count, check_positive
 
 # Larger sets stay in host memory, and move a batch at a time.
 MOST_BYTES_ON_DEVICE = 2**30
+#: How far each entry of an affine map moves, and each of a few points besides, in halves of the image.
+WARP_RANGES = ((0.25, 0.3, 0.15), (0.2, 0.2, 0.15))
+BEND = 0.08
 
 
 class Images(Splits):
@@ -22,12 +25,14 @@ class Images(Splits):
     Args:
         flip: Whether training images are mirrored at random.
         shift: By up to how many pixels training images are moved, with black filling in.
+        warp: How strongly they are turned, scaled, sheared and bent, as suits handwriting. 1 is about 15 degrees.
     """
 
-    def __init__(self, flip: bool = False, shift: int = 0, **kwargs: Any) -> None:
+    def __init__(self, flip: bool = False, shift: int = 0, warp: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.flip = flip
         self.shift = check_count("shift", shift, 0)
+        self.warp = check_positive("warp", warp, zero=True)
         self._on_device: Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -35,8 +40,7 @@ class Images(Splits):
 
     def dataset(self, rows: Tensor, split: str) -> Dataset:
         """Returns batches of images in [0, 1], of shape ``(rows, channels, height, width)``, and their labels."""
-        augmented = split == "train" and (self.flip or self.shift > 0)
-        return _ImageBatches(rows, self, augmented)
+        return _ImageBatches(rows, self, augmented=split == "train")
 
     def model_arguments(self) -> dict[str, Any]:
         """Returns ``num_classes``, ``in_channels`` and ``image_size``."""
@@ -72,10 +76,14 @@ class _ImageBatches(Batches):
         self.augmented = augmented
 
     def batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        images = self.datamodule.pixels(rows)
-        if self.augmented:
-            images = augment(images, self.datamodule.flip, self.datamodule.shift)
-        return as_floats(images), self.datamodule.content.targets[rows]
+        data = self.datamodule
+        images = data.pixels(rows)
+        if self.augmented and (data.flip or data.shift):
+            images = augment(images, data.flip, data.shift)
+        images = as_floats(images)
+        if self.augmented and data.warp:
+            images = warped(images, data.warp)
+        return images, data.content.targets[rows]
 
 
 def image_format(height: int, width: int, channels: int) -> dict[str, Any]:
@@ -121,3 +129,13 @@ def augment(images: Tensor, flip: bool, shift: int) -> Tensor:
         return moved
     mirrored = choices[2] % 2 == 1
     return torch.where(mirrored[:, None, None, None], moved.flip(2), moved)
+
+
+def warped(images: Tensor, strength: float) -> Tensor:
+    """Gives each of ``(rows, channels, height, width)`` an affine map and a distortion (Simard et al., 2003)."""
+    count = len(images)
+    maps = torch.eye(2, 3) + strength * (2 * torch.rand(count, 2, 3) - 1) * torch.tensor(WARP_RANGES)
+    bends = strength * BEND * torch.randn(count, 2, 4, 4)
+    grid = F.affine_grid(sent(maps, images.device), list(images.shape), align_corners=False)
+    grid = grid + F.interpolate(sent(bends, images.device), images.shape[2:], mode="bicubic").permute(0, 2, 3, 1)
+    return F.grid_sample(images, grid.to(images), align_corners=False)

@@ -168,6 +168,10 @@ class Splits(LightningDataModule):
         """Returns the test batches."""
         return self._loader("test", self.eval_batch_size)
 
+    def pool_dataloader(self) -> DataLoader:
+        """Returns the training rows in their order, without augmentation, to select among."""
+        return DataLoader(self.dataset(self.rows["train"], "pool"), self.eval_batch_size, collate_fn=as_is)
+
     def predict_dataloader(self) -> DataLoader:
         """Returns the test batches."""
         return self._loader("test", self.eval_batch_size)

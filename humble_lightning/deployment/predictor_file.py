@@ -61,7 +61,7 @@ def _check_code(predictor: Predictor, content: dict[str, Any], module: nn.Module
     if network.architecture.traits.rank is None:
         network.architecture.inspect(inputs, network.weights)
     with torch.no_grad():
-        outputs = network(inputs).flatten()[:: check.get("step", 1)]
+        outputs = predictor.draws.plain(inputs).flatten()[:: check.get("step", 1)]
     # A file written on a GPU carries that device's coarser rounding.
     if not nearly_equal(outputs.bfloat16() if check["coarse"] else outputs, check["outputs"].flatten()):
         raise HumbleError(

@@ -65,6 +65,7 @@ def counting_groups(estimates: dict[str, Estimate], rows: Rows, done: Sequence[s
     groups = rows["group"]
     shares = shares_of(rows)
     shares["wrong_answered"] = shares.pop("misses")
+    shares |= {"unfamiliar": (rows["unfamiliar"], slice(None))} if "unfamiliar" in rows else {}
     columns = [values for name, values in rows.items() if name in ("error", "nll", "score", "covered")]
     factor = math.sqrt(max(design_effect(values, groups) for values in [rows["wrong"], *columns]))
     widened = {}

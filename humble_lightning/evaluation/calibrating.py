@@ -17,6 +17,7 @@ from humble_lightning.core.tags import lots
 from humble_lightning.core.task import Mixture, Task
 from humble_lightning.core.trees import join_rows, take_rows, to_device
 from humble_lightning.errors import HumbleError
+from humble_lightning.evaluation import familiarity
 from humble_lightning.evaluation.independence import GROUPS_LOST, neighbours_doubt, repeats_doubt, sampler_doubt
 from humble_lightning.evaluation.reading import (
     batches_for,
@@ -43,6 +44,7 @@ def calibrate(
     output: str | None = None,
     ignore_index: int | None = None,
     groups: Any = None,
+    training: Iterable[Any] | None = None,
     **aims: Any,
 ) -> Predictor:
     """Fits a gate, and where they are asked for, a temperature and conformal sets.
@@ -57,8 +59,9 @@ def calibrate(
         output: What the module returns, as for ``UncertaintyMonitor``.
         ignore_index: The target of rows or positions that have no label.
         groups: Where a batch says which rows are one sample, such as a patient's: a key, or a function of the batch.
-        aims: ``deferral``, ``max_risk``, ``confidence``, ``temperature``, ``conformal``, ``max_missed`` and ``costs``,
-            as for the monitor.
+        training: Batches of training rows, for ``novelty``. Without, a third of the calibration rows stand in.
+        aims: ``deferral``, ``max_risk``, ``confidence``, ``temperature``, ``conformal``, ``max_missed``, ``costs`` and
+            ``novelty``, as for the monitor.
 
     Returns:
         A new Predictor, whose ``info["calibration"]`` has the outcome. ``predictor`` is left as it was.
@@ -72,9 +75,13 @@ def calibrate(
     first, loader = peek(with_tensors(loader), "calibration")
     if not isinstance(predictor, Predictor):
         predictor = uncalibrated(predictor, declared, first, Aims().updated(**aims))
-    predictor = _renewed(predictor, predictor.aims.updated(**aims), as_score(score), names, declared)
+    old = predictor
+    predictor = _renewed(old, old.aims.updated(**aims), as_score(score), names, declared)
     first, batches = peek(batches_for(predictor, loader, declared, "val"), "calibration")
     _prepare(predictor, first.inputs)
+    if training is not None:
+        training = familiarity.thinned(batches_for(predictor, with_tensors(training), declared, "train"), training)
+    familiarity.start_detector(predictor, old, first.inputs, training)
     architecture = predictor.draws.network.architecture
     parts = []
     fingerprints = []
@@ -88,17 +95,20 @@ def calibrate(
             kept = batch.select((mixture, predictor.task.targets(batch.target, mixture)))
             fingerprints.append(batch.fingerprints())
             parts.append(to_device(predictor.task.condensed(*kept, fingerprints[-1]), "cpu"))
+            parts[-1] |= {name: kept[0][name].cpu() for name in ("novelty", "features") if name in mixture}
             parts[-1] |= {} if batch.groups is None else {"group": batch.groups}
     if not parts:
         raise HumbleError("The calibration data has no rows with a label.")
     predictor.calibration_rows = torch.cat(fingerprints)
     rows = parts[0] if len(parts) == 1 else join_rows(parts)
+    if "features" in rows:
+        rows = familiarity.fit_on_calibration(predictor, rows, rows.get("group", predictor.calibration_rows))
     had_groups = predictor.info.get("calibration", {}).get("groups")
     fit_mixture(predictor, rows)
     # Enough to know these very rows again in another process, and nothing of any one of them.
     predictor.info["calibration"]["checksum"] = int(predictor.calibration_rows.sum())
     if "group" in rows:
-        predictor.calibration_groups = rows["group"].unique()
+        predictor.calibration_groups = torch.cat([part["group"] for part in parts]).unique()
     elif predictor.info["calibration"]["guaranteed"]:
         doubts += [GROUPS_LOST if had_groups else None, repeats_doubt(predictor.calibration_rows, first)]
     for doubt in doubts:
@@ -143,17 +153,20 @@ def fit_mixture(predictor: Predictor, rows: Mixture) -> None:
     notes = task.tune(tuning, tuning["target"]) if task.tunes else []
     if task.conformal:
         notes += task.conformalise(held_out, held_out["target"], aims.set_confidence)
+    # The rows that back a bound on the risk must play no part in deciding which rows are answered.
+    notes += familiarity.fit_threshold(predictor, rows if aims.max_risk is None else tuning)
     asked = None
     confidence = aims.confidence or DEFAULT_CONFIDENCE
     scores, _ = predictor.gate(rows)
+    ranks = predictor.rank(scores, rows)
     if aims.max_risk is not None:
         notes += _fit_risk_gate(predictor, tuning, held_out, aims.max_risk, confidence)
     elif aims.deferral_cost is not None:
         predictor.threshold = aims.deferral_cost
     else:
         asked = aims.share
-        predictor.threshold = deferral_threshold(scores, asked)
-    achieved = 1 - float((scores <= predictor.threshold).sum()) / count
+        predictor.threshold = deferral_threshold(ranks, asked)
+    achieved = 1 - float((ranks <= predictor.threshold).sum()) / count
     if asked is not None and abs(achieved - asked) > min(0.05, max(0.01, 1 / count)):
         cause = "scores are tied, invalid or too few."
         if (scores == scores[0]).all():
@@ -164,6 +177,7 @@ def fit_mixture(predictor: Predictor, rows: Mixture) -> None:
     errors = errors[errors.isfinite()]
     described = drift.reference_rows(count, groups)
     watched = task.watched_values(take_rows(rows, described), scores[described])
+    watched |= {"novelty": rows["novelty"][described]} if "novelty" in rows else {}
     task.to(predictor.device)
     predictor.info["reference"] = drift.describe(watched, groups)
     predictor.info["calibration"] = {
@@ -218,7 +232,8 @@ def _fit_risk_gate(
     count = len(held_out["target"] if groups is None else groups.unique())
     grid = risk_grid(predictor.gate(tuning)[0], count, max_risk, confidence)
     wrong = predictor.task.outcomes(held_out)["wrong"]
-    predictor.threshold = risk_threshold(predictor.gate(held_out)[0], wrong, grid, max_risk, confidence, groups)
+    ranks = predictor.rank(predictor.gate(held_out)[0], held_out)
+    predictor.threshold = risk_threshold(ranks, wrong, grid, max_risk, confidence, groups)
     if predictor.threshold > -math.inf:
         return []
     aim = f"a risk of at most {max_risk:.2%} with {confidence:.0%} confidence"

@@ -36,6 +36,7 @@ def evaluate(
     trust_split: bool = False,
     groups: Any = None,
     slices: Any = None,
+    reference: Predictor | None = None,
 ) -> Results:
     """Measures a Predictor as it is, on clean rows and under each attack and shift.
 
@@ -53,6 +54,7 @@ def evaluate(
         trust_split: Go on even if many of the rows calibrated this Predictor.
         groups: As for ``calibrate``, whose setting a Predictor keeps unless it is a function. Intervals count groups.
         slices: The same, for the parts that get figures of their own, such as sites.
+        reference: A Predictor to compare with, such as HMC's, by ``total_variation`` and ``agreement``.
 
     Returns:
         The results, of which ``results["clean/risk"]`` is one figure. Nothing is written.
@@ -67,7 +69,7 @@ def evaluate(
     first, loader = peek(with_tensors(loader), "evaluation")
     if not isinstance(predictor, Predictor):
         predictor = uncalibrated(predictor, declared, first, Aims())
-    evaluator = Evaluator(predictor, as_attacks(attacks), as_shifts(shifts))
+    evaluator = Evaluator(predictor, as_attacks(attacks), as_shifts(shifts), reference)
     for batch in batches_for(predictor, loader, declared, "test"):
         evaluator.update(batch.to(predictor.device))
     unfamiliar = None if ood is None else unfamiliar_rows(predictor, batches_for(predictor, ood, declared, None))

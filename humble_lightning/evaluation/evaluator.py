@@ -57,8 +57,17 @@ class Tally:
 class Evaluator:
     """Evaluates a Predictor on one data set, batch by batch, keeping a few numbers for each row."""
 
-    def __init__(self, predictor: Predictor, attacks: Sequence[PGD] = (), shifts: Sequence[Shift] = ()) -> None:
+    def __init__(
+        self,
+        predictor: Predictor,
+        attacks: Sequence[PGD] = (),
+        shifts: Sequence[Shift] = (),
+        reference: Predictor | None = None,
+    ) -> None:
+        if reference is not None and reference.task.kind != predictor.task.kind:
+            raise HumbleError(f"The reference is of {reference.task.kind}, and the predictor of {predictor.task.kind}.")
         self.predictor = predictor
+        self.reference = reference
         self.conditions = conditions_for(predictor, attacks, shifts)
         self._direct_attack = next((attack for attack in attacks if attack.condition != "transfer"), None)
         self._tally = Tally({condition.name: Scorecard() for condition in self.conditions})
@@ -92,6 +101,9 @@ class Evaluator:
         known |= batch.select(batch.tags.rows)
         self._tally.slice_names |= batch.tags.slice_names
         self._keep("clean", clean | known)
+        if self.reference is not None:
+            answers = (predictor.decide(clean), batch.select(self.reference(batch.inputs)))
+            self._tally.cards["clean"].feed(predictor.task.likeness(*to_device(answers, "cpu")))
         for condition in self.conditions[1:]:
             if count := _count_before(positions, condition.rows):
                 part = batch.take(slice(count))
@@ -147,6 +159,8 @@ class Evaluator:
             "draws": predictor.draws.count,
             "score": predictor.score_name,
             "threshold": predictor.threshold,
+            "novelty": predictor.aims.novelty and vars(predictor.aims.novelty),
+            "diagnostics": predictor.info.get("diagnostics", {}),
             "temperature": getattr(task, "temperature", None),
             "calibration": predictor.info.get("calibration"),
             "data": digest([clean[name] for name in ("fingerprint", "target", "group") if name in clean]),
@@ -207,6 +221,8 @@ def unfamiliar_rows(predictor: Predictor, batches: Iterable[Batch]) -> Rows:
             "deferred": answer.deferred,
             "fingerprint": dataclasses.replace(batch, size=len(answer.score)).fingerprints(),
         }
+        if answer.novelty is not None:
+            rows |= {"novelty": answer.novelty, "unfamiliar": answer.unfamiliar}
         parts.append(to_device(rows, "cpu"))
     if not parts:
         raise HumbleError("The out-of-distribution data has no rows.")
@@ -218,9 +234,11 @@ def _count_before(positions: Tensor, limit: int | None) -> int:
 
 
 def _detection_measures(familiar: Rows, unfamiliar: Rows) -> Measures:
-    scores = torch.cat([familiar["score"], unfamiliar["score"]])
+    name = "novelty" if "novelty" in familiar else "score"
+    scores = torch.cat([familiar[name], unfamiliar[name]])
     flags = torch.arange(len(scores)) >= len(familiar["score"])
-    return {
+    flagged: Measures = {"unfamiliar": (metrics.DeferralRate, unfamiliar["unfamiliar"])} if name == "novelty" else {}
+    return flagged | {
         "auroc": (metrics.DetectionAUROC, scores, flags),
         "fpr95": (metrics.FPRAt95, scores, flags),
         "deferral": (metrics.DeferralRate, unfamiliar["deferred"]),

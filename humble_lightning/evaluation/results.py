@@ -94,7 +94,8 @@ class Results:
 
     def scalars(self, stage: str) -> dict[str, float]:
         """Every figure under the key that loggers get."""
-        return {f"{stage}_{key}": self[key] for key in self}
+        figures = {key: self[key] for key in self} | self.summary.get("diagnostics", {})
+        return {f"{stage}_{key}": value for key, value in figures.items()}
 
     def save(self, folder: str | Path) -> None:
         """Writes two files. The summary comes last, so a folder that has one is complete."""

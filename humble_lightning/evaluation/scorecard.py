@@ -32,6 +32,9 @@ class Scorecard:
         self.feed(gate_measures(wrong, prediction.deferred))
         self.feed({"aurc": (metrics.AURC if wrong.dtype == torch.bool else ShareAURC, prediction.score, wrong)})
         outcome = {"wrong": wrong, "deferred": prediction.deferred, "score": prediction.score}
+        if prediction.novelty is not None:
+            self.feed({"unfamiliar": (metrics.DeferralRate, prediction.unfamiliar)})
+            outcome |= {"novelty": prediction.novelty, "unfamiliar": prediction.unfamiliar}
         self.parts.append(task.row_values(prediction, target) | columns | outcome)
 
     def feed(self, measures: Measures, units: Tensor | None = None) -> None:

@@ -1,7 +1,6 @@
 """Finds every place where a network drops activations in training, and puts something else in its place."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from humble_lightning.core.architecture import CALL_ERRORS, Architecture
+from humble_lightning.core.attention import attention_weights, for_each_head
 from humble_lightning.core.isolation import preserved
 from humble_lightning.core.tensors import nearly_equal
 from humble_lightning.core.trees import Inputs, map_tensors
@@ -102,17 +102,8 @@ class Intercept(TorchFunctionMode):
     ) -> Tensor:
         if not dropout_p:
             return func(query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
-        if enable_gqa:
-            key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
-        scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-        if is_causal:
-            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        if attn_mask is not None:
-            if attn_mask.dtype == torch.bool:
-                attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(scores.dtype)
-            # A padded query may see no key at all, which must not give NaN.
-            scores = scores + attn_mask.clamp(min=torch.finfo(scores.dtype).min / 2)
-        return self._drop(scores.softmax(-1), dropout_p) @ value
+        weights = attention_weights(query, key, attn_mask, is_causal, scale)
+        return self._drop(weights, dropout_p) @ for_each_head(value, query)
 
     def _recurrent(self, func: Any, *args: Any) -> Any:
         """Runs a stack one layer at a time, with the dropout between them."""

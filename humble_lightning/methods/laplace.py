@@ -18,6 +18,7 @@ from humble_lightning.core.batch import Batch
 from humble_lightning.core.draws import NetworkDraws, Noise, fastest_layout
 from humble_lightning.core.gradients import differentiating
 from humble_lightning.core.network import Network
+from humble_lightning.core.randomness import in_opposite_pairs
 from humble_lightning.core.task import Task
 from humble_lightning.core.trees import Inputs, tensors_in
 
@@ -51,7 +52,7 @@ def laplace_draws(
     output_basis = None
     if curvature.ndim == 2:
         curvature, output_basis = torch.linalg.eigh(curvature)
-    normals = _in_opposite_pairs(samples, (len(curvature),), generator)
+    normals = in_opposite_pairs(samples, (len(curvature),), generator)
     noise = LastLayerNoise(
         head.name,
         prior=1.0,
@@ -71,7 +72,7 @@ def laplace_draws(
 
 def _sampled_weights(head: Head, noise: LastLayerNoise, generator: torch.Generator) -> dict[str, Tensor]:
     samples, outputs = noise.normals.shape
-    normals = _in_opposite_pairs(samples, (outputs, len(noise.moments)), generator).to(noise.normals)
+    normals = in_opposite_pairs(samples, (outputs, len(noise.moments)), generator).to(noise.normals)
     offsets = {
         "weight": (normals * noise.weight_variances.T.sqrt()) @ noise.input_basis.T,
         "bias": (noise.normals / (noise.curvature + noise.prior).sqrt())[:, :, None],
@@ -82,12 +83,6 @@ def _sampled_weights(head: Head, noise: LastLayerNoise, generator: torch.Generat
         offset = offsets[part] if noise.output_basis is None else noise.output_basis @ offsets[part]
         sampled[f"{head.name}.{part}"] = trained + offset.reshape(samples, *trained.shape).to(trained)
     return sampled
-
-
-def _in_opposite_pairs(samples: int, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    """Standard normal numbers whose mean is 0, so that the draws' mean is the trained network."""
-    normals = torch.randn(samples // 2, *shape, generator=generator)
-    return torch.cat([normals, -normals, torch.zeros(samples % 2, *shape)])
 
 
 class LastLayerNoise(Noise):

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from humble_lightning.core.batch import Batch
 from humble_lightning.core.devices import in_float64
+from humble_lightning.core.features import is_linear
 from humble_lightning.core.gradients import differentiating
 from humble_lightning.core.labels import IGNORED
 from humble_lightning.core.network import Network
@@ -223,13 +224,6 @@ def _softmax_curvature(probs: Tensor) -> Tensor:
     return probs.sum(0).diag() - probs.T @ probs
 
 
-def _is_linear(layer: nn.Module) -> bool:
-    """By name, since PyTorch Geometric's Linear does not derive from torch's."""
-    if isinstance(layer, nn.Conv2d | nn.Conv3d):
-        return layer.groups == 1
-    return any(kind.__name__ == "Linear" for kind in type(layer).__mro__) and hasattr(layer, "bias")
-
-
 def find_head(network: Network, task: Task, inputs: Inputs, name: str | None = None) -> Head:
     """The layer called ``name``, or else the last Linear layer or convolution to run that gives the prediction."""
     if task.likelihood not in _HEADS:
@@ -238,7 +232,7 @@ def find_head(network: Network, task: Task, inputs: Inputs, name: str | None = N
     inputs = architecture.batch(inputs).sample(8)
     layers = architecture.layers()
     order = architecture.layers_in_call_order(inputs)
-    linear = [each for each in order if _is_linear(layers[each]) and order.count(each) == 1]
+    linear = [each for each in order if is_linear(layers[each]) and order.count(each) == 1]
     for candidate in reversed(linear):
         if name in (None, candidate):
             head = _HEADS[task.likelihood](network, task, candidate, inputs)

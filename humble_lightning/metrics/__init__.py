@@ -6,6 +6,7 @@ from humble_lightning.metrics.classification import Accuracy, BrierScore, Negati
 from humble_lightning.metrics.deferral import AURC, AdversarialRisk, DeferralRate, Risk, WrongAnswered
 from humble_lightning.metrics.detection import DetectionAUROC, FPRAt95
 from humble_lightning.metrics.intervals import Estimate
+from humble_lightning.metrics.reference import Agreement, TotalVariation
 from humble_lightning.metrics.regression import RMSE, GaussianNLL, IntervalCoverage, IntervalWidth
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "RMSE",
     "Accuracy",
     "AdversarialRisk",
+    "Agreement",
     "BrierScore",
     "ClasswiseCalibrationError",
     "DeferralRate",
@@ -28,5 +30,6 @@ __all__ = [
     "Risk",
     "SetCoverage",
     "SetSize",
+    "TotalVariation",
     "WrongAnswered",
 ]

@@ -14,6 +14,7 @@ METRICS = {
     "macro_f1": "Macro F1",
     "ece": "ECE",
     "deferral": "Deferred",
+    "unfamiliar": "Unfamiliar",
     "risk": "Risk",
     "wrong_answered": "Wrong and answered",
     "missed": "Missed by the set",
@@ -36,12 +37,16 @@ METRICS = {
     "interval_width": "Interval width",
     "auroc": "AUROC",
     "fpr95": "FPR at 95%",
+    "agreement": "Agreement",
+    "total_variation": "Total variation",
     "error": "Error",
     "passed": "Not deferred",
     "mse": "Squared error",
 }
 #: The metrics that are shown as percentages.
 RATES = {
+    "agreement",
+    "unfamiliar",
     "accuracy",
     "ece",
     "deferral",

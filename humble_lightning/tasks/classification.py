@@ -43,6 +43,9 @@ class ClassPrediction(NamedTuple):
     label_set: Tensor | None
     #: With temperature scaling only.
     unscaled_log_probs: Tensor | None
+    #: With ``novelty=`` only: how unlike the training rows it is, and whether that defers it.
+    novelty: Tensor | None = None
+    unfamiliar: Tensor | None = None
 
 
 class Classification(Task):
@@ -294,6 +297,12 @@ class Classification(Task):
 
     def measures(self, prediction: ClassPrediction, target: Tensor) -> Measures:
         return class_figures.measures(prediction, target, self.costs, self.missing)
+
+    def likeness(self, prediction: ClassPrediction, reference: ClassPrediction) -> Measures:
+        from humble_lightning.metrics import Agreement, TotalVariation
+
+        pair = (prediction.probs, reference.probs)
+        return {"agreement": (Agreement, *pair), "total_variation": (TotalVariation, *pair)}
 
     def row_values(self, prediction: ClassPrediction, target: Tensor) -> Rows:
         return class_figures.row_values(prediction, target)

@@ -56,6 +56,9 @@ class PositionPrediction(NamedTuple):
     label_set: Tensor | None
     #: Which positions are no padding, where the inputs have any.
     real: Tensor | None
+    #: With ``novelty=`` only: how unlike the training rows it is, and whether that defers it.
+    novelty: Tensor | None = None
+    unfamiliar: Tensor | None = None
 
 
 class PositionTask(Task):

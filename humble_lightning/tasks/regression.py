@@ -39,6 +39,9 @@ class RegressionPrediction(NamedTuple):
     #: ``(rows, draws, targets)``.
     draw_means: Tensor
     draw_variances: Tensor
+    #: With ``novelty=`` only: how unlike the training rows it is, and whether that defers it.
+    novelty: Tensor | None = None
+    unfamiliar: Tensor | None = None
 
 
 class Regression(Task):
@@ -254,6 +257,13 @@ class Regression(Task):
             "interval_width": (metrics.IntervalWidth, prediction.lower, prediction.upper),
             "answered_rmse": (metrics.RMSE, prediction.mean[answered], target[answered]),
         }
+
+    def likeness(self, prediction: RegressionPrediction, reference: RegressionPrediction) -> Measures:
+        from humble_lightning.metrics.deferral import MeanShare
+        from humble_lightning.metrics.reference import mixture_distances
+
+        mixtures = [(each.draw_means, each.draw_variances) for each in (prediction, reference)]
+        return {"total_variation": (MeanShare, mixture_distances(*mixtures))}
 
     def row_values(self, prediction: RegressionPrediction, target: Tensor) -> Rows:
         from humble_lightning.metrics.regression import gaussian_losses, squared_errors

@@ -16,15 +16,15 @@ def with_kl(module: LightningModule, loss: Tensor, weight: float, rows: int) -> 
     return loss + weight * kl
 
 
-def training_rows(trainer: Trainer) -> int:
-    """The number of rows that the fit trains on, over all ranks."""
+def training_rows(trainer: Trainer, use: str = "The KL term is divided by") -> int:
+    """The number of rows that the fit trains on, over all ranks. ``use`` begins the refusal where that is unknown."""
     first, *others = each_loader(internals.fit_loaders(trainer, "train"))
     if others:
         raise HumbleError(
-            f"The KL term is divided by the number of training rows, and with {1 + len(others)} loaders only you know "
+            f"{use} the number of training rows, and with {1 + len(others)} loaders only you know "
             "which of them the loss is a mean over. Set rows=."
         )
     rows = row_total(first)
     if rows is None:
-        raise HumbleError("The KL term is divided by the number of training rows, which the loader hides. Set rows=.")
+        raise HumbleError(f"{use} the number of training rows, which the loader hides. Set rows=.")
     return rows

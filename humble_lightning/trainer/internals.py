@@ -8,6 +8,7 @@ from typing import Any
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource, _request_dataloader
+from torch import nn
 
 from humble_lightning.core.isolation import patch
 
@@ -81,6 +82,13 @@ def _restore(trainer: Trainer) -> None:
 def callbacks(trainer: Trainer, kind: Any = object) -> list[Any]:
     """The Trainer's callbacks of one class, or of a tuple of them."""
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+
+
+def copies_of(module: LightningModule, trainer: Trainer) -> list[nn.Module]:
+    """Those that callbacks have made of the module, as to average its weights."""
+    held = [value for callback in callbacks(trainer) for value in vars(callback).values()]
+    parts = [part for value in held if isinstance(value, nn.Module) for part in value.modules()]
+    return [part for part in parts if type(part) is type(module) and part is not module]
 
 
 class _Remembered:

@@ -96,13 +96,24 @@ class Sources:
             raise HumbleError(f"This method reads a sample of the training data, and found no loader. {_PASS_TRAINING}")
         return loaders
 
+    def has_training(self) -> bool:
+        """Whether there are training rows that the network can take, for what can do without."""
+        try:
+            self.check_training()
+        except HumbleError:
+            if self.given_training is not None:
+                raise
+            return False
+        return True
+
     def check_training(self) -> None:
         """Refuses training loaders of which one has batches that the network cannot take."""
         assert self.architecture is not None
         for batch in map(first_batch, self.training):
             try:
                 if batch is not None:
-                    self.architecture.inspect(self.architecture.split(internals.to_module(self.trainer, batch)).inputs)
+                    architecture = copy.copy(self.architecture)  # the traits stay those of the held-out rows
+                    architecture.inspect(architecture.split(internals.to_module(self.trainer, batch)).inputs)
             except CALL_ERRORS as error:
                 raise HumbleError(
                     f"A method reads a sample of the training data, whose batches the network cannot take ({error}) "
@@ -125,13 +136,16 @@ class Sources:
 
     def batches(self, loader: Iterable[Any], stage: str = "val") -> Iterator[Batch]:
         """All of a loader's batches, taken apart, with the rows that the stage's step scores."""
+        return self.split(self.transferred(loader), stage)
+
+    def split(self, transferred: Iterable[Any], stage: str) -> Iterator[Batch]:
+        """The same, of batches that have passed the transfer hooks."""
         assert self.architecture is not None
-        return split_for(stage, self.architecture, self.transferred(loader))
+        return split_for(stage, self.architecture, transferred)
 
     def calibration_batches(self, transferred: Iterable[Any] | None = None) -> Iterator[Batch]:
         """The calibration rows, taken apart; from ``transferred`` if the loader has been begun."""
-        assert self.architecture is not None
-        for batch in split_for("val", self.architecture, transferred or self.transferred(self.calibration)):
+        for batch in self.split(transferred or self.transferred(self.calibration), "val"):
             yield batch.take(calibrating_rows(batch, self.share)) if self.share else batch
 
     def test_is_validation(self) -> bool:

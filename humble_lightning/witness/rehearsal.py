@@ -1,6 +1,7 @@
 """Watches a step outside its own loop, where the finding is needed before that loop runs, or without it."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -34,25 +35,18 @@ def rehearse(module: nn.Module, stage: str, declared: Adapter, batch: Any, **opt
     """
     if not (declared.check and has_step(module, stage)):
         return None
-    step = getattr(module, f"{stage}_step")
+    step = step_of(module, stage)
     batch = map_tensors(Tensor.clone, batch)
-    signature = signature_of(step)
-    positions = [0] * (max(len(signature.required), min(2, len(signature.names))) - 1)
 
     def run() -> None:
         try:
-            step(batch, *positions)
+            step(batch)
         except Exception as error:  # the user's code, which may rely on its loop in any way
             raise _StepFailedError from error
 
-    layers = list(module.modules())
     device = next(iter(tensors_in(batch)), torch.empty(0)).device
     with ExitStack() as undo, torch.no_grad(), probing(module, device):
-        undo.enter_context(isolation.preserved(isolation.mutable_state(layers)))
-        for layer in layers:
-            _copy_accumulators(layer)
-        for name in ("log", "log_dict", "print"):
-            isolation.patch(undo, module, name, _nothing)
+        muffle(undo, module)
         with suppress(RuntimeError):  # the hook may need a Trainer
             _enter_modes(module, stage)
         try:
@@ -60,6 +54,24 @@ def rehearse(module: nn.Module, stage: str, declared: Adapter, batch: Any, **opt
         except _StepFailedError as error:
             log.debug("The %s step cannot run outside its loop: %r", stage, error.__cause__)
             return None
+
+
+def step_of(module: nn.Module, stage: str) -> Callable[[Any], Any]:
+    """One of the module's steps, as a function of the batch alone."""
+    step = getattr(module, f"{stage}_step")
+    signature = signature_of(step)
+    positions = [0] * (max(len(signature.required), min(2, len(signature.names))) - 1)
+    return lambda batch: step(batch, *positions)
+
+
+def muffle(undo: ExitStack, module: nn.Module) -> None:
+    """Until ``undo`` closes the module logs nothing, and then what its steps changed on it is put back."""
+    layers = list(module.modules())
+    undo.enter_context(isolation.preserved(isolation.mutable_state(layers)))
+    for layer in layers:
+        _copy_accumulators(layer)
+    for name in ("log", "log_dict", "print"):
+        isolation.patch(undo, module, name, _nothing)
 
 
 def _copy_accumulators(layer: nn.Module) -> None:

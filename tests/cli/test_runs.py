@@ -14,13 +14,16 @@ from tests.helpers import photo_folders, read_csv
 SMALL = "--model.widths [8] --model.hidden 16 --model.lr 0.02"
 
 
-@pytest.mark.parametrize(
-    "config", [*sorted((SHIPPED / "methods").iterdir()), SHIPPED / "models/residual.yaml"], ids=lambda p: p.stem
-)
+CNN_CONFIGS = [path for path in sorted((SHIPPED / "methods").iterdir()) if path.stem != "attention_entropy"]
+
+
+@pytest.mark.parametrize("config", [*CNN_CONFIGS, SHIPPED / "models/residual.yaml"], ids=lambda path: path.stem)
 def test_every_method_config_fits_and_then_tests_from_the_checkpoint_alone(config):
-    humble(f"fit --config digits --config {config} --model.widths [16,32] --trainer.max_epochs 6")
+    short = "--trainer.callbacks.layers [head.3] --trainer.callbacks.steps 2" if config.stem == "hmc" else ""
+    humble(f"fit --config digits --config {config} {short} --model.widths [16,32] --trainer.max_epochs 6")
     humble(f"test --ckpt_path {newest('*.ckpt')}")
     draws = {"swag": 30, "variational": 30, "mc_dropout": 50, "ensemble": 5, "laplace": 100, "multi_head": 5}
+    draws |= {"sngp": 30, "sgmcmc": 12, "hmc": 200}
     assert summary()["draws"] == draws.get(config.stem, 1)
     assert summary()["conditions"]["clean"]["metrics"]["accuracy"]["value"] > 0.6
 

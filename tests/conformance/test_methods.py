@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from humble_lightning import (
+    HMC,
+    SGMCMC,
+    SNGP,
     SWAG,
     AdversarialTraining,
     DeepEnsemble,
@@ -39,6 +42,9 @@ METHODS = {
     "adversarial_training": functools.partial(AdversarialTraining, 0.02),
     "ensemble": functools.partial(DeepEnsemble, 2),
     "weight_noise": WeightNoise,
+    "sngp": functools.partial(SNGP, 4, features=64),
+    "sgmcmc": functools.partial(SGMCMC, 4, cycles=1, lr=0.003),
+    "hmc": functools.partial(HMC, 4, chains=1, warmup=6, steps=2),
 }
 
 

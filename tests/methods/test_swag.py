@@ -5,7 +5,8 @@ import torch
 from humble_lightning.core import draws
 from humble_lightning.core.draws import NetworkDraws
 from humble_lightning.core.network import Network
-from humble_lightning.methods.swag import SWAGMoments, batch_norm_statistics
+from humble_lightning.methods.swag import SWAGMoments
+from humble_lightning.methods.weight_samples import batch_norm_statistics
 from tests.helpers import mlp
 
 

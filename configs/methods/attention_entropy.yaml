@@ -1,0 +1,3 @@
+# For your own transformer.
+monitor:
+  score: attention_entropy

@@ -1,0 +1,5 @@
+model:
+  class_path: humble_lightning.DUQCNN
+  prior_init_args: keep
+monitor:
+  score: centroid_distance

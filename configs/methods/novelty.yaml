@@ -1,0 +1,2 @@
+monitor:
+  novelty: true

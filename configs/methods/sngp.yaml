@@ -1,0 +1,4 @@
+trainer:
+  callbacks+:
+    - class_path: humble_lightning.SNGP
+      init_args: {samples: 30}
