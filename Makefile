@@ -34,6 +34,7 @@ lint: install
 bench: pinned-python .venv-bench/with-peers
 	.venv-bench/bin/python benchmarks/peers.py $(if $(DATA),--data $(DATA))
 	.venv-bench/bin/python benchmarks/width.py
+	.venv-bench/bin/python benchmarks/choosing.py
 	.venv-bench/bin/python benchmarks/tables.py
 	.venv-bench/bin/python benchmarks/segmentation.py
 	.venv-bench/bin/python benchmarks/promises.py --parts times
@@ -67,9 +68,9 @@ pinned-python:
 	$(BIN)/pip install --editable ".[dev]"
 	touch .venv/with-package $@
 
-# The peers get an environment of their own. torchattacks pins old releases of libraries that it does not need, and
+# The peers get an environment of their own. torchattacks and batchbald-redux pin libraries that they do not need, and
 # torch-uncertainty declares Python 3.13 as its newest, though it is pure Python.
 .venv-bench/with-peers: .venv-bench/python-$(FOUND) pyproject.toml benchmarks/requirements.txt
 	.venv-bench/bin/pip install --editable ".[onnx]" --requirement benchmarks/requirements.txt
-	.venv-bench/bin/pip install --no-deps --ignore-requires-python "torchattacks>=3.5.1" "torch-uncertainty>=0.13"
+	.venv-bench/bin/pip install --no-deps --ignore-requires-python "torchattacks>=3.5.1" "torch-uncertainty>=0.13" "batchbald-redux>=2.0.5"
 	touch $@

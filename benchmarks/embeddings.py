@@ -10,7 +10,7 @@ import transformers
 
 TEXT_ENCODER = "sentence-transformers/all-mpnet-base-v2"
 IMAGE_ENCODER = "facebook/dinov2-small"
-SIDE = 112
+SIDE = 224
 
 
 def cached(path, compute):
@@ -41,17 +41,17 @@ def clinc(path):
 
 
 def image_sets(cifar10, cifar100, mnist, fashion):
-    """Those that choose the default score come from training parts, or are the first 400 of CIFAR-100's."""
+    """Those that choose the default score come from training parts, or are the first 300 of CIFAR-100's."""
     familiar = np.load(cifar10)
     images, labels = familiar["train_images"], familiar["train_labels"]
-    sets = {"train": (images[:8000], labels[:8000]), "val": (images[8000:9500], labels[8000:9500])}
-    sets["test"] = (familiar["test_images"][:2000], familiar["test_labels"][:2000])
+    sets = {"train": (images[:2500], labels[:2500]), "val": (images[2500:3000], labels[2500:3000])}
+    sets["test"] = (familiar["test_images"][:1200], familiar["test_labels"][:1200])
     others = next(array for name, array in np.load(cifar100).items() if name.endswith("images"))
     others = np.random.default_rng(0).permutation(others)
-    unfamiliar = {"CIFAR-100 val": others[:400], "CIFAR-100 test": others[400:2000]}
+    unfamiliar = {"CIFAR-100 val": others[:300], "CIFAR-100 test": others[400:1600]}
     for name, path in (("MNIST", mnist), ("Fashion-MNIST", fashion)):
         arrays = np.load(path)
-        unfamiliar |= {f"{name} val": arrays["train_images"][:200], f"{name} test": arrays["test_images"][:800]}
+        unfamiliar |= {f"{name} val": arrays["train_images"][:100], f"{name} test": arrays["test_images"][:400]}
     return sets | {name: (each, np.full(len(each), -1)) for name, each in unfamiliar.items()}
 
 
@@ -72,6 +72,6 @@ def photos(sets):
         return encoder((F.interpolate(pixels, SIDE, mode="bicubic") - mean) / std).pooler_output.clone()
 
     return {
-        name: (torch.cat([embed(part) for part in as_pixels(images).split(16)]), torch.from_numpy(labels).long())
+        name: (torch.cat([embed(part) for part in as_pixels(images).split(4)]), torch.from_numpy(labels).long())
         for name, (images, labels) in sets.items()
     }

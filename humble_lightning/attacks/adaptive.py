@@ -102,5 +102,5 @@ def _evade(predictor: Predictor, target: Tensor, goal: Tensor | None, mixture: M
         hides = flagged | (score > predictor.threshold)
         wrong = wrong * ~hides
     merit = torch.where(hides, -score, task.attack_loss(mixture, target))
-    loss = merit if goal is None else task.goal_loss(mixture, goal)
+    loss = merit if goal is None else torch.where(flagged & hides, merit, task.goal_loss(mixture, goal))
     return Progress(loss, wrong, merit)

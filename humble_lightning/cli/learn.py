@@ -38,7 +38,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     if (needed := options.start + options.count * options.rounds) > len(pool.dataset):
         raise HumbleError(f"These rounds need {needed} training rows, and there are {len(pool.dataset)}.")
     data = template.datamodule
-    rows = data.content.keys[data.rows["train"]] if isinstance(data, Splits) else len(pool.dataset)
+    rows = [data.content.keys, data.rows["train"]] if isinstance(data, Splits) else len(pool.dataset)
     state = _read_state(folder / STATE, digest([template.plain_settings(), options.start, options.count, rows]))
     generator = torch.Generator().manual_seed(template.settings.seed_everything or 0)
     first = torch.randperm(len(pool.dataset), generator=generator)[: options.start].tolist()
@@ -71,7 +71,7 @@ def _parse(arguments: Sequence[str]) -> tuple[Any, list[str]]:
     parser.add_argument("--by", default="coverage", help="coverage, margin, bald or batchbald.")
     parser.add_argument("--output", default="runs/learn", help="A folder. Run the command again to resume.")
     own = []
-    rest = []
+    rest: list[str] = []
     remaining = iter(arguments)
     for argument in remaining:
         name, equals, _ = argument.partition("=")

@@ -99,7 +99,7 @@ def last_layer(module: nn.Module, name: str | None) -> tuple[str, Any]:
     layers = {
         plain_name(place): layer
         for place, layer in module.named_modules()
-        if isinstance(layer, tuple(_COUNTERPARTS)) and any(weight.requires_grad for weight in layer.parameters())
+        if any(weight.requires_grad for weight in layer.parameters()) and isinstance(layer, tuple(_COUNTERPARTS))
     }
     if name is None and layers:
         name = list(layers)[-1]

@@ -60,9 +60,8 @@ class _Entropies(TorchFunctionMode):
         return result
 
     def _multi_head(self, given: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-        outputs, weights = F.multi_head_attention_forward(
-            **given | {"need_weights": True, "average_attn_weights": False}
-        )
+        of_each_head: dict[str, Any] = {"need_weights": True, "average_attn_weights": False}
+        outputs, weights = F.multi_head_attention_forward(**given | of_each_head)
         assert weights is not None
         self._add(weights)
         if not given.get("need_weights", True):

@@ -52,7 +52,7 @@ def with_potential[T](
     """
     module = network.architecture.module
     step = step_of(module, "training")
-    results = []
+    results: list[T] = []
 
     def backward(leaves: list[Tensor]) -> tuple[float, Tensor]:
         total = 0.0

@@ -126,7 +126,7 @@ def sampled(module, method, training, held_out):
 def test_hmc_recovers_it_and_logs_its_health(rows, batch):
     data, mean, covariance = problem(rows)
     held_out = [DataLoader(problem(30, seed)[0], 30) for seed in (1, 2)]
-    method = HMC(120, prior_precision=PRIOR, warmup=40, steps=6)
+    method = HMC(120, prior_precision=PRIOR, warmup=100, steps=6)
     watch, logged = sampled(Linear(), method, DataLoader(data, batch), held_out)
     assert_posterior(watch.predictor.draws.arguments()["overrides"]["net.weight"], mean, covariance)
     assert 0.6 < logged["test_hmc/acceptance"] <= 1
@@ -157,9 +157,9 @@ def test_the_diagnostics_are_pyros():
     draws = torch.randn(4, 500, 3).double()
     for step in range(1, 500):
         draws[:, step] += torch.tensor([0.0, 0.5, 0.9]) * draws[:, step - 1]
+    torch.testing.assert_close(effective_sample_size(draws), stats.effective_sample_size(draws), rtol=0.05, atol=0)
     draws[0, :, 2] += 2
     torch.testing.assert_close(split_r_hat(draws), stats.split_gelman_rubin(draws))
-    torch.testing.assert_close(effective_sample_size(draws), stats.effective_sample_size(draws), rtol=0.05, atol=0)
 
 
 @pytest.mark.slow

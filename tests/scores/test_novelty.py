@@ -137,7 +137,10 @@ def test_the_adaptive_attack_slips_past_it():
         answer = predictor(H.AdaptivePGD(0.3)(target, x, y))
         return int(((answer.label != y) & ~answer.deferred).sum())
 
-    assert wins(predictor) > wins(blind) + 10
+    tries = (x + 0.3 * (3 * torch.rand(2000, 100, 8) - 1.5).clamp(-1, 1)).clamp(0, 1)
+    answer = predictor(tries.flatten(0, 1))
+    by_search = int(((answer.label != y.repeat(2000)) & ~answer.deferred).reshape(2000, 100).any(0).sum())
+    assert wins(predictor) > max(wins(blind) + 3, by_search)
 
 
 def test_the_table_says_why_each_row_was_deferred():

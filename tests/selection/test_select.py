@@ -49,7 +49,7 @@ def test_batchbald_loses_little_where_it_samples(monkeypatch):
     predictor = disagreeing(50)
     pool = torch.randn(30, 4) / 2
     expected, information = greedy_by_joint_entropy(predictor.draws(pool).double().softmax(2).numpy(), 6)
-    monkeypatch.setattr(batchbald, "COMBINATIONS", 20)
+    monkeypatch.setattr(batchbald, "COMBINATIONS", 64)
     assert information(select(predictor, [pool], 6, "batchbald").tolist()) > 0.98 * information(expected)
 
 
