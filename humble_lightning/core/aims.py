@@ -74,7 +74,7 @@ class Novelty:
     """Asks for a second reason to defer: the input is unlike the training rows.
 
     Args:
-        score: ``knn``, ``mahalanobis``, ``energy``, or ``combined`` for the first two together.
+        score: ``knn``, ``mahalanobis``, ``energy``, or ``combined`` for all of them that apply.
         rate: At most this share of familiar inputs is flagged, on average over calibrations.
     """
 

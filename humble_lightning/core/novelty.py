@@ -17,7 +17,10 @@ class NoveltyScore(nn.Module, Savable):
 
     @classmethod
     def fit(cls, familiar: Reading, classes: Tensor) -> Self:
-        """From training rows on the CPU, and the class of each: 0 where a row has not just one."""
+        """From training rows on the CPU, and the class of each: 0 where a row has not just one.
+
+        Their logits have no columns unless they are those of one label a row.
+        """
         raise NotImplementedError
 
 
@@ -26,6 +29,7 @@ class Detector(nn.Module, Savable):
 
     Args:
         layer: Whose inputs are the features, or ``None`` for the network's outputs.
+        has_logits: Whether that layer gives the logits of one label a row.
         score: The fitted score. ``None`` for as long as calibration is still gathering rows to fit it on.
         threshold: Fitted on calibration rows.
         from_calibration: Whether calibration rows stood in for training rows, so that it is fitted anew with the gate.
@@ -34,10 +38,16 @@ class Detector(nn.Module, Savable):
     kind = "detector"
 
     def __init__(
-        self, layer: str | None, score: NoveltyScore | None, threshold: float = math.inf, from_calibration: bool = False
+        self,
+        layer: str | None,
+        has_logits: bool,
+        score: NoveltyScore | None = None,
+        threshold: float = math.inf,
+        from_calibration: bool = False,
     ) -> None:
         super().__init__()
         self.layer = layer
+        self.has_logits = has_logits
         self.score = score
         self.threshold = threshold
         self.from_calibration = from_calibration

@@ -194,7 +194,7 @@ class Predictor(nn.Module, Savable):
         inputs = self.placed(inputs)
         mixture, reading = read_alongside(self.draws, detector.layer, inputs, lambda: self.mixture(inputs))
         if detector.score is None:
-            return mixture | {"features": reading.features}
+            return mixture | reading._asdict()
         with self.draws.network.architecture.evaluating(exact=True):
             return mixture | {"novelty": detector.score(reading)}
 

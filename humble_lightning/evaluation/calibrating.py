@@ -11,6 +11,7 @@ from humble_lightning.calibration import drift
 from humble_lightning.calibration.gate import deferral_threshold, risk_grid, risk_threshold, rows_needed
 from humble_lightning.core.adapter import Adapter, as_adapter
 from humble_lightning.core.aims import DEFAULT_CONFIDENCE, Aims
+from humble_lightning.core.features import Reading
 from humble_lightning.core.network import sharing_copy
 from humble_lightning.core.predictor import Predictor, Score
 from humble_lightning.core.tags import lots
@@ -95,7 +96,7 @@ def calibrate(
             kept = batch.select((mixture, predictor.task.targets(batch.target, mixture)))
             fingerprints.append(batch.fingerprints())
             parts.append(to_device(predictor.task.condensed(*kept, fingerprints[-1]), "cpu"))
-            parts[-1] |= {name: kept[0][name].cpu() for name in ("novelty", "features") if name in mixture}
+            parts[-1] |= {name: kept[0][name].cpu() for name in ("novelty", *Reading._fields) if name in mixture}
             parts[-1] |= {} if batch.groups is None else {"group": batch.groups}
     if not parts:
         raise HumbleError("The calibration data has no rows with a label.")

@@ -28,17 +28,26 @@ LEAST_ROWS = 20
 STAND_IN_SHARE = 1 / 3
 
 
-def feature_layer(predictor: Predictor, inputs: Inputs, needs_logits: bool = False) -> str | None:
-    """The layer that gives the prediction; else the last linear one to see each row; ``None`` if there is neither."""
+def feature_layer(predictor: Predictor, inputs: Inputs) -> tuple[str | None, bool]:
+    """The layer that gives the prediction; else the last linear one to see each row; ``None`` if there is neither.
+
+    Returns:
+        Its name, and whether its outputs are the logits of one label a row.
+    """
     network = predictor.draws.network
+    task = predictor.task
     inputs = network.architecture.batch(predictor.placed(inputs)).sample(3)
     candidates = features.layers_over_rows(predictor.draws, inputs)
+    is_categorical = task.likelihood == "categorical"
     with suppress(HumbleError):
-        if (name := find_head(network, predictor.task, inputs).name) in candidates:
-            return name
-    if needs_logits and candidates != [""]:
-        return None
-    return candidates[-1] if candidates else None
+        if (name := find_head(network, task, inputs).name) in candidates:
+            return name, is_categorical
+    if candidates and candidates[-1]:
+        return candidates[-1], False
+    # The module is a single layer, or gives stored outputs. Logarithms of probabilities all have one energy.
+    outputs = features.read(predictor.draws, None, inputs).logits
+    are_logits = is_categorical and task.output == "logits" and bool(outputs.logsumexp(1).abs().max() > 1e-3)
+    return candidates[-1] if candidates else None, are_logits
 
 
 def start_detector(predictor: Predictor, old: Predictor, inputs: Inputs, training: Iterable[Batch] | None) -> None:
@@ -48,28 +57,28 @@ def start_detector(predictor: Predictor, old: Predictor, inputs: Inputs, trainin
     kind = novelty_class(aim.score, predictor.task)
     former = old.detector
     if training is None and former and type(former.score) is kind and not former.from_calibration:
-        predictor.detector = Detector(former.layer, copy.deepcopy(former.score))
+        predictor.detector = copy.deepcopy(former)
         return
-    layer = feature_layer(predictor, inputs, kind.needs_logits)
-    score = None
+    layer, has_logits = feature_layer(predictor, inputs)
+    if kind.needs_logits and not has_logits:
+        raise HumbleError(f"The novelty score {kind.kind!r} needs a last layer that gives logits. Choose another.")
+    detector = Detector(layer, has_logits)
     if kind.needs_logits:
-        score = kind.fit(Reading(torch.empty(0), torch.empty(0)), torch.empty(0))
+        detector.score = kind.fit(Reading(torch.empty(0), torch.empty(0)), torch.empty(0))
     elif training is not None:
-        score = _fitted(kind, join_rows(list(_read(predictor, layer, training))))
-    predictor.detector = Detector(layer, score, from_calibration=score is None).to(predictor.device)
+        detector.score = _fitted(predictor, detector, join_rows(list(_read(predictor, layer, training))))
+    detector.from_calibration = detector.score is None
+    predictor.detector = detector.to(predictor.device)
 
 
 def fit_on_calibration(predictor: Predictor, rows: Rows, identities: Tensor) -> Rows:
-    """Fits the score on some of the calibration rows, which hold their features. Returns the others, scored."""
+    """Fits the score on some of the calibration rows, which hold their ``Reading``. Returns the others, scored."""
     assert predictor.detector is not None
-    assert predictor.aims.novelty is not None
     standing_in = lots(identities, "novelty") < min(STAND_IN_SHARE, BANK_ROWS / len(identities))
     bank = take_rows(rows, standing_in)
-    kind = novelty_class(predictor.aims.novelty.score, predictor.task)
-    score = _fitted(kind, {"features": bank["features"], "classes": _classes(predictor, bank["target"])})
+    score = _fitted(predictor, predictor.detector, bank | {"classes": _classes(predictor, bank["target"])})
     rest = take_rows(rows, ~standing_in)
-    vectors = rest.pop("features")
-    rest["novelty"] = score(Reading(vectors, vectors))
+    rest["novelty"] = score(Reading(rest.pop("features"), rest.pop("logits")))
     predictor.detector.score = score.to(predictor.device)
     return rest
 
@@ -109,8 +118,8 @@ def _read(predictor: Predictor, layer: str | None, batches: Iterable[Batch]) -> 
     for batch in batches:
         batch, _ = predictor.task.labelled(batch)
         if len(batch):
-            vectors = features.read(predictor.draws, layer, predictor.placed(batch.inputs)).features
-            yield to_device(batch.select({"features": vectors, "classes": _classes(predictor, batch.target)}), "cpu")
+            reading = features.read(predictor.draws, layer, predictor.placed(batch.inputs))
+            yield to_device(batch.select(reading._asdict() | {"classes": _classes(predictor, batch.target)}), "cpu")
 
 
 def _classes(predictor: Predictor, target: Tensor) -> Tensor:
@@ -121,8 +130,11 @@ def _classes(predictor: Predictor, target: Tensor) -> Tensor:
     return target.argmax(1) if target.shape[1] > 1 else target[:, 0].float().round().long()
 
 
-def _fitted(kind: type[NoveltyScore], rows: Rows) -> NoveltyScore:
+def _fitted(predictor: Predictor, detector: Detector, rows: Rows) -> NoveltyScore:
+    assert predictor.aims.novelty is not None
     rows = take_rows(rows, rows["features"].isfinite().all(1))
     if (count := len(rows["classes"])) < LEAST_ROWS:
         raise HumbleError(f"Novelty needs {LEAST_ROWS} familiar rows to compare with, and has {count}. Pass training=.")
-    return kind.fit(Reading(rows["features"], rows["features"]), rows["classes"])
+    logits = rows["logits"] if detector.has_logits else rows["logits"][:, :0]
+    kind = novelty_class(predictor.aims.novelty.score, predictor.task)
+    return kind.fit(Reading(rows["features"], logits), rows["classes"])

@@ -36,7 +36,7 @@ class Coverage(Strategy):
 
     def describe(self, inputs: Inputs, lots: Callable[[int], Tensor]) -> Rows:
         predictor = self.predictor
-        self._layers = self._layers or [feature_layer(predictor, inputs)]
+        self._layers = self._layers or [feature_layer(predictor, inputs)[0]]
         mixture, reading = read_alongside(predictor.draws, self._layers[0], inputs, lambda: predictor.mixture(inputs))
         doubts = doubt(predictor, mixture).cpu().clamp(min=1e-30)
         return {"merit": doubts / lots(len(doubts)), "doubt": doubts, "features": reading.features}

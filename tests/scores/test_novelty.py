@@ -72,6 +72,11 @@ def test_energy_reads_the_logits_before_any_log_softmax():
     np.testing.assert_allclose(predictor(x).novelty, -logsumexp(network(x).detach(), 1), atol=1e-5)
 
 
+def test_energy_is_refused_where_it_would_be_constant():
+    with pytest.raises(H.HumbleError, match="gives logits"):
+        H.calibrate(nn.Identity(), [(torch.randn(99, 3).log_softmax(1), torch.arange(99) % 3)], novelty="energy")
+
+
 @pytest.mark.parametrize("score", SCORES)
 def test_higher_is_less_familiar_and_no_answer_changes(score):
     rows = [blobs(400, 5, noise=0.1)]
