@@ -28,6 +28,7 @@ from humble_lightning.metrics import Agreement, TotalVariation
 
 RESIDUAL = {"backbone": "residual", "hidden": 0, "dropout": 0.1, "optimizer": "sgd", "lr": 0.1, "weight_decay": 5e-4}
 CIFAR_ROWS = 4000
+NOISE = 0.3  # in standard deviations of the target
 
 
 def fit(module, data, epochs, method):
@@ -64,16 +65,30 @@ def predictors(make_module, data, epochs, after_training, in_training):
         yield name, predictor, fit_seconds + seconds
 
 
+class KnownNoise(TabularMLP):
+    """A Gaussian likelihood of a fixed width. With a predicted variance, HMC's chains do not mix in minutes."""
+
+    def loss(self, outputs, target):
+        return super().loss(outputs, target) / (2 * NOISE**2)
+
+
 def concrete(table, test_rows, fold):
     data = CSV(table, "strength", test_rows=test_rows, fold=fold, validation=0, batch_size=128)
     settings = data.model_arguments() | {"hidden": (50,), "dropout": 0.05, "lr": 0.01, "schedule": "one_cycle"}
     after_training = {"HMC, long": HMC(400, warmup=200, steps=256), "HMC": HMC()}
     after_training |= {"plain": None, "MCDropout": MCDropout(), "Laplace": Laplace()}
-    in_training = {"DeepEnsemble": DeepEnsemble(), "SWAG": SWAG(), "Variational": Variational(), "SNGP": SNGP()}
+    in_training = {
+        "DeepEnsemble": DeepEnsemble(),
+        "SWAG": SWAG(),
+        "Variational": Variational(prior_std=1.0),
+        "SNGP": SNGP(),
+    }
     in_training["SGMCMC"] = SGMCMC(lr=0.003)
     reference = None
     print("| Method | Total variation | RMSE | NLL | Core-seconds |")
-    for name, predictor, seconds in predictors(lambda: TabularMLP(**settings), data, 200, after_training, in_training):
+    for name, predictor, seconds in predictors(
+        lambda: KnownNoise(variance=False, **settings), data, 200, after_training, in_training
+    ):
         reference = reference or predictor
         results = evaluate(predictor, data.test_dataloader(), reference=reference)
         distance = "{:.3f} ({:.3f}–{:.3f})".format(*results.estimate("clean", "total_variation"))

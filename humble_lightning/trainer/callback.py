@@ -18,6 +18,7 @@ from humble_lightning.trainer import internals
 from humble_lightning.trainer.loaders import generators_of
 from humble_lightning.trainer.packages import Callback, either, log_as, package_of
 from humble_lightning.trainer.ranks import gather
+from humble_lightning.trainer.requeue import guard_requeue
 from humble_lightning.trainer.spawning import carry_back
 
 #: Version 2 only adds keys, so each callback's ``load_state`` reads version 1 too.
@@ -126,6 +127,7 @@ class HumbleCallback(Callback):
                 trainer.strategy.checkpoint_io = AtomicCheckpointIO()
             if stage == "fit":
                 internals.remember_fit_loaders(trainer)
+                guard_requeue(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.undo.close()

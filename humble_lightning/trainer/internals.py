@@ -165,6 +165,31 @@ def hear_sigterm_alone(undo: ExitStack, trainer: Trainer) -> None:
     patch(undo, connector, "_sigterm_notifier_fn", notice)
 
 
+def requeues(trainer: Trainer) -> bool:
+    """Whether the Trainer will answer SLURM's signal by saving and asking to be requeued."""
+    return getattr(trainer._accelerator_connector.cluster_environment, "auto_requeue", False)
+
+
+def take_over_requeue(trainer: Trainer, hear: Callable[[], None]) -> Callable[[], None]:
+    """Makes that signal call ``hear`` and no more. Returns what Lightning would have done at once."""
+    connector = trainer._signal_connector
+    vars(connector)["_slurm_sigusr_handler_fn"] = lambda *_: hear()
+    number = trainer._accelerator_connector.cluster_environment.requeue_signal  # type: ignore[attr-defined]
+    return functools.partial(type(connector)._slurm_sigusr_handler_fn, connector, number, None)  # type: ignore[arg-type]
+
+
+def leave(trainer: Trainer, requeue: Any) -> None:
+    """Undoes ``take_over_requeue``, and removes the callback that called it."""
+    vars(trainer._signal_connector).pop("_slurm_sigusr_handler_fn", None)
+    trainer.callbacks = [callback for callback in callbacks(trainer) if callback is not requeue]  # type: ignore[attr-defined]
+
+
+def next_requeue_path(trainer: Trainer) -> str | None:
+    """Where a requeue would save next, if one has saved before."""
+    connector = trainer._checkpoint_connector
+    return connector._hpc_resume_path and connector.hpc_save_path(trainer.default_root_dir)
+
+
 def kept_predictions(trainer: Trainer) -> list[list[Any]]:
     """For each loader, the list that ``trainer.predict`` will return."""
     return trainer.predict_loop._predictions if trainer.predict_loop.return_predictions else []

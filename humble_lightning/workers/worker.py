@@ -56,7 +56,9 @@ class Job:
 
 def run(job: Job, pipe: Connection) -> None:
     """The whole life of a worker process."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and decides
+    for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):  # the parent hears Ctrl-C and a scheduler's warning too, and decides
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     station = Station(pipe)
     try:
         with lenient_annotations():
