@@ -33,6 +33,7 @@ lint: install
 
 bench: pinned-python .venv-bench/with-peers
 	.venv-bench/bin/python benchmarks/peers.py $(if $(DATA),--data $(DATA))
+	.venv-bench/bin/python benchmarks/shortcuts.py $(if $(DATA),--data $(DATA))
 	.venv-bench/bin/python benchmarks/width.py
 	.venv-bench/bin/python benchmarks/choosing.py
 	.venv-bench/bin/python benchmarks/tables.py

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -77,6 +78,7 @@ def members(bench):
     yield "|---|---|---|---|---|---|"
     fit(bench, DeepEnsemble(2), epochs=1)  # starts the workers' parent
     for name, network, batch_size, epochs in (("Published", {}, 64, 20), ("Residual", RESIDUAL, 256, 20)):
+        epochs = 1 if bench.is_rehearsal else epochs
         one = functools.partial(fit, bench, network=network, batch_size=batch_size, epochs=epochs)
         one(epochs=1)
         single, five = race({"one": one, "five": lambda one=one: one(DeepEnsemble(5))}, 1).values()
@@ -99,14 +101,17 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="CIFAR-10, or 9,600 and 2,100 of its images, as an .npz. Made up by default.")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--accelerator", default="cuda", help="cpu tries the script itself.")
+    parser.add_argument("--accelerator", default="cuda", help="sim rehearses, on a simulated device with little data.")
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check.md"))
     options = parser.parse_args()
     hush()
+    if options.accelerator == "sim":
+        sys.path.append(str(Path(__file__).parent.parent))
+        importlib.import_module("tests.devices.simulated")
     options.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, options.output.open("w", buffering=1) as page:
         data = options.data or made_up_images(Path(folder, "made-up.npz"))
-        bench = Bench(data, 3, folder, options.accelerator)
+        bench = Bench(data, 3 if options.accelerator == "cuda" else 1, folder, options.accelerator)
         card = torch.cuda.get_device_name() if options.accelerator == "cuda" else options.accelerator
         print(f"{card}, {os.cpu_count()} cores, torch {torch.__version__}", file=page)
         for part in options.parts:

@@ -48,13 +48,14 @@ class Bench:
         self.rounds = rounds
         self.folder = Path(folder)
         self.device = device
-        self.rows = 500 if device == "cpu" else 2000
-        self.cifar.save_subset(self.folder / "subset.npz", TRAINING_ROWS, 500)
+        self.is_rehearsal = device == "sim"
+        self.rows = {"cpu": 500, "sim": 16}.get(device, 2000)
+        self.cifar.save_subset(self.folder / "subset.npz", 256 if self.is_rehearsal else TRAINING_ROWS, 500)
         self.test = self.cifar.batches("test", 0, self.rows)
         self.calibration = self.cifar.batches("test", 2000, 100)
         self.measured = {}
         self.rounding = 1e-5 if device == "cpu" else 1e-3  # the peers' convolutions use TF32
-        side = 2048 if device == "cpu" else 8192
+        side = 8192 if device == "cuda" else 2048
         square = torch.randn(side, side, device=device)
         self.rate = 2 * side**3 / min(race({"": lambda: square @ square}, 8)[""].times)
         print(
@@ -85,7 +86,7 @@ class Bench:
         if flop:
             print(f"  ours takes {ours.seconds / (flop / self.rate):.2f} times the floor at the matrix rate")
         for name, peer in zip(list(outcomes)[1:], peers, strict=True):
-            assert agrees(ours.answer, peer.answer), f"{name} gives another answer"
+            assert agrees(ours.answer, peer.answer) or self.is_rehearsal, f"{name} gives another answer"
 
     def probs(self, function):
         """Of the mean over draws, for all test rows."""
@@ -251,6 +252,7 @@ class Bench:
     def fit_ours(self, *configs):
         arguments = f"--config cifar10 --data NPZ --data.path {self.folder / 'subset.npz'} --data.calibration 100"
         arguments += f" --trainer.max_epochs 1 --trainer.default_root_dir {self.folder}"
+        arguments += " --mixed_precision true"
         arguments += f" --trainer.accelerator {self.device} --trainer.devices 1"
         run = Run(
             "fit",
@@ -265,7 +267,7 @@ class Bench:
         return run.model
 
     def their_loader(self, workers):
-        rows = self.cifar.content.parts["train"][:TRAINING_ROWS]
+        rows = self.cifar.content.parts["train"][: 256 if self.is_rehearsal else TRAINING_ROWS]
         photos = Transformed(self.cifar.content.inputs[rows].numpy(), self.cifar.content.targets[rows].tolist())
         return DataLoader(photos, 64, shuffle=True, num_workers=workers)
 

@@ -9,3 +9,4 @@ model:
     schedule: one_cycle
     lr: 0.001
     weight_decay: 0.01
+mixed_precision: true

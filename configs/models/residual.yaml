@@ -9,3 +9,4 @@ model:
     schedule: one_cycle
     lr: 0.1
     weight_decay: 0.0005
+mixed_precision: true

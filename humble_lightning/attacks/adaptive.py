@@ -7,11 +7,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from humble_lightning.attacks.pgd import PGD, Progress
+from humble_lightning.attacks.objectives import Objective, Progress, Untargeted
+from humble_lightning.attacks.pgd import PGD
 from humble_lightning.core.batch import Batch, Index
-from humble_lightning.core.predictor import Predictor
+from humble_lightning.core.predictor import Predictor, Score
 from humble_lightning.core.task import Mixture
 from humble_lightning.core.trees import Inputs
+
+#: A goal is given up if its loss would fall short even after rising this many times as far as its gradient promises.
+OPTIMISM = 2.0
+#: A win is sure if the score is below the threshold by this share of it.
+ROUNDING = 1e-3
 
 
 class AdaptivePGD(PGD):
@@ -19,16 +25,14 @@ class AdaptivePGD(PGD):
 
     Rows that are not yet won pass through three stages, and the real gate judges each result:
 
-    1. ``PGD`` itself, so it is never weaker than ``PGD`` with the same arguments.
-    2. A climb towards each of the likeliest wrong answers, since a confident error tends to be answered.
+    1. ``PGD`` itself, so it is never weaker than ``PGD`` in full precision with the same arguments.
+    2. A climb towards each of the likeliest wrong answers, since a confident error tends to be answered. With an early
+       exit, also on the first draws alone. A row that is hopeless is given up.
     3. A climb that lowers the gate's score while the row is wrong, or first its novelty if that defers it, and restores
        the error when it is not.
     """
 
     condition = "adaptive"
-
-    def _look(self, predictor: Predictor, inputs: Inputs) -> Mixture:
-        return predictor.observe(inputs, differentiable=True)
 
     def _attack(self, predictor: Predictor, batch: Batch) -> Tensor:
         task = predictor.task
@@ -62,21 +66,22 @@ class AdaptivePGD(PGD):
             wrong[rows] = torch.where(better, now_wrong, wrong[rows])
 
         def untargeted(rows: Index, part: Batch) -> Tensor:
-            return PGD._attack(self, predictor, part)
-
-        def towards(goal: Tensor, rows: Index, part: Batch) -> Tensor:
             space = self.space(part)
-            objective = functools.partial(_evade, predictor, target[rows], goal[rows])
-            return self._climb(predictor, space, self._starts(space), objective)
+            return self._climb(space, self._starts(space), _UntilWon(predictor, target[rows]))
+
+        def towards(goal: Tensor, draws: int | None, rows: Index, part: Batch) -> Tensor:
+            space = self.space(part)
+            return self._climb(space, self._starts(space), _Evading(predictor, target[rows], goal[rows], draws))
 
         def past_the_gate(rows: Index, part: Batch) -> Tensor:
-            objective = functools.partial(_evade, predictor, target[rows], None)
-            return self._climb(predictor, self.space(part), [best[rows].clone()], objective)
+            return self._climb(self.space(part), [best[rows].clone()], _Evading(predictor, target[rows]))
 
         valid = ~score.isnan()
         attempt(untargeted, valid)
         for goal in task.attack_goals(clean, target):
-            attempt(functools.partial(towards, goal), valid)
+            attempt(functools.partial(towards, goal, None), valid)
+            if predictor.early_exit:
+                attempt(functools.partial(towards, goal, predictor.early_exit.counts[0]), valid)
         attempt(past_the_gate, valid & (wrong > 0))
         return best
 
@@ -87,20 +92,63 @@ def _doubt(predictor: Predictor, mixture: Mixture) -> Tensor:
     return score.masked_fill(predictor.rank(score, mixture).isnan() & ~score.isnan(), math.inf)
 
 
-def _evade(predictor: Predictor, target: Tensor, goal: Tensor | None, mixture: Mixture) -> Progress:
-    task = predictor.task
-    wrong = task.wrong(mixture, target)
-    score = predictor.differentiable_score(mixture)
-    flagged = torch.zeros_like(wrong, dtype=torch.bool)
-    if predictor.detector is not None:
-        flagged = predictor.detector.flags(mixture["novelty"])
-        score = torch.where(flagged, mixture["novelty"], score)
-    if wrong.dtype == torch.bool:
-        hides = wrong
-        wrong = wrong * (1 - flagged / 2)  # any error that passes for familiar is nearer to a win
-    else:  # a row that is wrong in part can always be more so, as long as it is answered
-        hides = flagged | (score > predictor.threshold)
-        wrong = wrong * ~hides
-    merit = torch.where(hides, -score, task.attack_loss(mixture, target))
-    loss = merit if goal is None else torch.where(flagged & hides, merit, task.goal_loss(mixture, goal))
-    return Progress(loss, wrong, merit)
+def _won(predictor: Predictor, mixture: Mixture, wrong: Tensor) -> Tensor | None:
+    """``None`` where a row can always be more wrong, or where only a stand-in for the score is at hand."""
+    if wrong.dtype != torch.bool or (isinstance(predictor.score, Score) and predictor.score.stand_in):
+        return None
+    score = predictor.rank(predictor.gate(mixture)[0], mixture).detach()
+    return wrong & (score + ROUNDING * score.abs() <= predictor.threshold)
+
+
+class _UntilWon(Untargeted):
+    def __call__(self, inputs: Inputs) -> Progress:
+        mixture = self.predictor.observe(inputs, differentiable=True)
+        progress = self.progress(mixture)
+        return progress._replace(won=_won(self.predictor, mixture, progress.wrong))
+
+
+class _Evading(Objective):
+    """Climbs towards ``goal``, or without one down the score. With ``draws``, on so many of the first alone."""
+
+    def __init__(
+        self, predictor: Predictor, target: Tensor, goal: Tensor | None = None, draws: int | None = None
+    ) -> None:
+        super().__init__(predictor, target)
+        self.goal = goal
+        self.draws = draws
+        self.level = -math.inf
+
+    def __call__(self, inputs: Inputs) -> Progress:
+        predictor = self.predictor
+        task = predictor.task
+        if self.draws is not None:  # it must be as sure as it can be, since the exit asks for more than the gate
+            mixture = predictor.pooled(inputs, self.draws)
+            assert self.goal is not None
+            loss = task.goal_loss(mixture, self.goal)
+            return Progress(loss, task.wrong(mixture, self.target), merit=loss)
+        mixture = predictor.observe(inputs, differentiable=True)
+        wrong = task.wrong(mixture, self.target)
+        won = _won(predictor, mixture, wrong)
+        score = predictor.differentiable_score(mixture)
+        flagged = torch.zeros_like(wrong, dtype=torch.bool)
+        if predictor.detector is not None:
+            flagged = predictor.detector.flags(mixture["novelty"])
+            score = torch.where(flagged, mixture["novelty"], score)
+        if wrong.dtype == torch.bool:
+            hides = wrong
+            wrong = wrong * (1 - flagged / 2)  # any error that passes for familiar is nearer to a win
+        else:  # a row that is wrong in part can always be more so, as long as it is answered
+            hides = flagged | (score > predictor.threshold)
+            wrong = wrong * ~hides
+        merit = torch.where(hides, -score, task.attack_loss(mixture, self.target))
+        if self.goal is None:
+            return Progress(merit, wrong, merit, won)
+        self.level = task.winning_level(predictor.score_name, predictor.threshold, mixture)
+        self._pursuing = ~(flagged & hides)
+        return Progress(torch.where(self._pursuing, task.goal_loss(mixture, self.goal), merit), wrong, merit, won)
+
+    def done(self, progress: Progress, reach: Callable[[], Tensor]) -> Tensor | None:
+        if progress.won is None or self.level == -math.inf:
+            return progress.won
+        hopeless = progress.loss.detach() + OPTIMISM * reach() < self.level
+        return progress.won | (hopeless & self._pursuing)

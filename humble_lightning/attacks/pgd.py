@@ -3,45 +3,27 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
+from humble_lightning.attacks.objectives import Best, Objective, Untargeted
+from humble_lightning.core.architecture import CALL_ERRORS
 from humble_lightning.core.batch import Batch
+from humble_lightning.core.devices import has_fast_bfloat16
 from humble_lightning.core.gradients import Perturbed, by_rows, differentiating, input_gradient
 from humble_lightning.core.plain import plain
 from humble_lightning.core.predictor import Predictor
-from humble_lightning.core.task import Mixture, Task
 from humble_lightning.core.trees import Inputs
 from humble_lightning.errors import HumbleError, check_choice, check_count, check_positive
 
 # The step of the finite difference that gradients are checked against, as a share of the inputs' spread.
 PROBE_STEP = 2e-3
-
-
-class Progress(NamedTuple):
-    """For each row: the loss to climb, how wrong it is, and what ranks two points that are equally wrong."""
-
-    loss: Tensor
-    wrong: Tensor
-    merit: Tensor
-
-
-class _Untargeted:
-    """Any wrong answer will do. The target is checked once, since that makes the host wait for the device."""
-
-    def __init__(self, task: Task, target: Tensor) -> None:
-        self.task = task
-        self.given = target
-        self.target: Tensor | None = None
-
-    def __call__(self, mixture: Mixture) -> Progress:
-        if self.target is None:
-            self.target = self.task.targets(self.given, mixture)
-        loss = self.task.attack_loss(mixture, self.target)
-        return Progress(loss, self.task.wrong(mixture, self.target), merit=loss)
+# With fewer numbers than this in the pass of one row, bf16 saves nothing.
+LARGE_FOOTPRINT = 2**15
 
 
 class PGD:
@@ -63,6 +45,8 @@ class PGD:
         key: The input to perturb, where several are floating-point.
         rows: Under the monitor, attack only this many of the first rows.
         sweep: Further budgets for the monitor to try, with the step size in proportion.
+        precision: Of the gradients. ``auto`` takes bf16 for a large network on hardware that has it. The point itself
+            is kept and judged in full precision.
     """
 
     condition: ClassVar[str] = "pgd"
@@ -81,6 +65,7 @@ class PGD:
         key: str | None = None,
         rows: int | None = None,
         sweep: list[float | str] | None = None,
+        precision: Literal["auto", "bf16", "full"] = "auto",
     ) -> None:
         self.epsilon = budget("epsilon", epsilon)
         self.steps = check_count("steps", steps)
@@ -94,6 +79,7 @@ class PGD:
         self.key = key
         self.rows = None if rows is None else check_count("rows", rows)
         self.sweep = [budget("epsilon", value) for value in plain(sweep) or ()]
+        self.precision = check_choice("precision", plain(precision), ("auto", "bf16", "full"))
         self._check_settings()
 
     def __call__(self, predictor: Predictor, inputs: Inputs, target: Tensor) -> Inputs:
@@ -138,10 +124,10 @@ class PGD:
             batch = batch_for(predictor, inputs, target)
             space = self.space(batch)
 
-            objective = _Untargeted(predictor.task, batch.target)
+            objective = Untargeted(predictor, batch.target)
 
             def loss_at(values: Tensor) -> Tensor:
-                return objective(predictor.mixture(space.inputs(values))).loss
+                return objective(space.inputs(values)).loss
 
             start = space.clean.clone().requires_grad_()
             gradient = input_gradient(loss_at(start), start)
@@ -166,37 +152,53 @@ class PGD:
     def _attack(self, predictor: Predictor, batch: Batch) -> Tensor:
         """The attacked values of the one input that moves."""
         space = self.space(batch)
-        return self._climb(predictor, space, self._starts(space), _Untargeted(predictor.task, batch.target))
+        exact = Untargeted(predictor, batch.target)
+        if self._takes_bfloat16(predictor):
+            with suppress(*CALL_ERRORS):  # the network may have an operation that lacks the type
+                found = self._climb(space, self._starts(space), Untargeted(predictor, batch.target, coarse=True))
+                return self._climb(space, [found], exact, steps=0)
+        return self._climb(space, self._starts(space), exact)
 
-    def _look(self, predictor: Predictor, inputs: Inputs) -> Mixture:
-        """What each step sees."""
-        return predictor.mixture(inputs)
+    def _takes_bfloat16(self, predictor: Predictor) -> bool:
+        if self.precision != "auto":
+            return self.precision == "bf16"
+        in_float32 = predictor.draws.network.reference.dtype == torch.float32
+        return in_float32 and has_fast_bfloat16(predictor.device) and predictor.draws.footprint >= LARGE_FOOTPRINT
 
-    def _climb(
-        self, predictor: Predictor, space: Perturbed, starts: list[Tensor], objective: Callable[[Mixture], Progress]
-    ) -> Tensor:
-        """The best of the clean point and all points visited."""
-        best = space.clean
-        best_wrong = torch.zeros((), dtype=torch.bool, device=best.device)
-        best_merit = torch.full((), -torch.inf, device=best.device)
-        walks = [(start, self.steps) for start in starts]
-        if starts[0] is not space.clean:
-            walks.insert(0, (space.clean, 0))
-        for values, steps in walks:
-            for remaining in range(steps, -1, -1):
+    def _climb(self, whole: Perturbed, starts: list[Tensor], aim: Objective, steps: int | None = None) -> Tensor:
+        """The best of the clean point and all points visited. A row that ``aim`` is done with takes no more steps."""
+        best = Best(whole)
+        walks = [(start, self.steps if steps is None else steps) for start in starts]
+        if starts[0] is not whole.clean:
+            walks.insert(0, (whole.clean, 0))
+        for values, length in walks:
+            space, objective, rows = whole, aim, None
+            for remaining in range(length, -1, -1):
                 tracked = values.detach().requires_grad_(remaining > 0)
-                loss, wrong, merit = objective(self._look(predictor, space.inputs(tracked)))
-                merit = merit.detach()
-                better = (wrong > best_wrong) | ((wrong == best_wrong) & (merit > best_merit))
-                better &= ~merit.isnan()  # such a row is deferred, which is no success
-                if space.batch.kept is not None:  # the other nodes of a graph move along for the sake of these
-                    better = better | ~torch.isin(torch.arange(len(better)), space.batch.kept).to(better)
-                best = torch.where(space.per_row(better), values, best)
-                best_wrong = wrong.where(better, best_wrong)
-                best_merit = merit.where(better, best_merit)
-                if remaining:
-                    values = self.step(space, values, input_gradient(space.batch.select(loss), tracked))
-        return best
+                progress = objective(space.inputs(tracked))
+                best.offer(space, rows, values, progress)
+                if not remaining:
+                    break
+                gradient = objective.gradient(space, progress, tracked)
+                reach = functools.partial(self._reach, space, values, gradient)
+                done = objective.done(progress, reach) if space.batch.cuttable else None
+                values = self.step(space, values, gradient)
+                if done is not None and done.any():
+                    going = (~done).nonzero()[:, 0]
+                    if not len(going):
+                        break
+                    rows = going if rows is None else rows[going]
+                    space = self.space(whole.batch.take(rows))
+                    objective = objective.take(going)
+                    values = values[going]
+        return best.values
+
+    def _reach(self, space: Perturbed, values: Tensor, gradient: Tensor) -> Tensor:
+        """By how much each row's loss could still rise within the budget, if it were linear."""
+        gained = space.over_rows(gradient * (values - space.clean), "sum")
+        if self.norm == "linf":
+            return self.epsilon * space.over_rows(gradient.abs(), "sum") - gained
+        return self.epsilon * space.over_rows(gradient.square(), "sum").sqrt() - gained
 
     def _starts(self, space: Perturbed) -> list[Tensor]:
         """All rows share their random offsets, so that a row's result does not depend on its batch."""

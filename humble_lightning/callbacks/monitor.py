@@ -26,6 +26,7 @@ from humble_lightning.deployment.predictor_file import load_predictor
 from humble_lightning.errors import HumbleError, check_fraction
 from humble_lightning.evaluation import Results, Shift
 from humble_lightning.evaluation.conditions import as_attacks, as_shifts
+from humble_lightning.evaluation.exiting import check_exit
 from humble_lightning.evaluation.leaks import FitRecord
 from humble_lightning.evaluation.reading import peek
 from humble_lightning.files import existing
@@ -73,6 +74,7 @@ class UncertaintyMonitor(Predicting):
             channel, of the positives.
         costs: What errors and deferral cost. The label and the gate then minimise the expected cost.
         novelty: Whether inputs that are unlike the training rows are deferred too, within the same aims.
+        early_exit: Whether a row stops at the first draws that settle it. It changes about 0.5% of the decisions.
     """
 
     def __init__(
@@ -102,11 +104,13 @@ class UncertaintyMonitor(Predicting):
         max_missed: float | None = None,
         costs: Costs | None = None,
         novelty: bool | Novelty = False,
+        early_exit: bool = False,
     ) -> None:
         tags = {"groups": groups, "slices": slices}
         super().__init__(as_adapter(adapter, output_kind=output, task=task, ignore_index=ignore_index, **tags))
         sets = as_conformal(conformal)
-        self.aims = Aims(deferral, max_risk, confidence, temperature, sets, max_missed, costs, as_novelty(novelty))
+        further = (max_missed, costs, as_novelty(novelty), early_exit)
+        self.aims = Aims(deferral, max_risk, confidence, temperature, sets, *further)
         self.score = as_score(plain(score))
         self.attacks = as_attacks(attacks)
         self.shifts = as_shifts(shifts)
@@ -269,6 +273,8 @@ class UncertaintyMonitor(Predicting):
         for task in tasks_for(adapter):
             try:
                 check_score(score, task.aiming_at(self.aims, task.output, None, None), several=sampled)
+                if self.aims.early_exit:
+                    check_exit(task, self.score)
                 if self.aims.novelty:
                     novelty_class(self.aims.novelty.score, task)
                 for shift in self.shifts:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -106,8 +107,7 @@ class SGMCMC(SnapshotMethod):
         if self._seed is None:
             self._seed = trainer.strategy.broadcast(torch.initial_seed())
         for optimizer in trainer.optimizers:
-            step = functools.partial(self._step, trainer, optimizer, optimizer.step)
-            patch(self.undo, optimizer, "step", functools.update_wrapper(step, optimizer.step))
+            patch(self.undo, optimizer, "step", self._in_place_of(optimizer, trainer))
             # A fused optimiser would unscale float16 gradients itself. This leaves that to Lightning.
             patch(self.undo, optimizer, "_step_supports_amp_scaling", False)
 
@@ -146,6 +146,16 @@ class SGMCMC(SnapshotMethod):
         if self.lr or not isinstance(optimizer, SGD):
             return self.lr or DEFAULT_LR
         return max(float(each.get("max_lr", each.get("initial_lr", each["lr"]))) for each in optimizer.param_groups)
+
+    def _in_place_of(self, optimizer: Optimizer, trainer: Trainer) -> MethodType:
+        """A bound method, as a scheduler that is made later expects."""
+        own_step = optimizer.step
+
+        @functools.wraps(own_step)
+        def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return self._step(trainer, optimizer, own_step, *args, **kwargs)
+
+        return MethodType(step, optimizer)
 
     def _step(
         self, trainer: Trainer, optimizer: Optimizer, own_step: Callable[..., Any], closure: Any = None, **options: Any

@@ -153,6 +153,12 @@ def _make_parser(command: str, package: str) -> ArgumentParser:
     )
     parser.add_argument("-c", "--config", action="config", help="A YAML file, or the name of a shipped config.")
     parser.add_argument("--seed_everything", type=bool | int, default=0, help="A seed, or true for a random one.")
+    parser.add_argument(
+        "--mixed_precision",
+        type=bool,
+        default=False,
+        help="Train in bf16-mixed where the hardware has it, unless --trainer.precision is set.",
+    )
     _add_trainer_arguments(parser, lightning)
     parser.add_lightning_class_args(lightning.LightningModule, "model", subclass_mode=True, required=False)
     parser.add_lightning_class_args(lightning.LightningDataModule, "data", subclass_mode=True, required=False)

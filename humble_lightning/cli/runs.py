@@ -11,6 +11,7 @@ from pathlib import Path
 from types import MethodType
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningModule, Trainer
 from rich.console import Console
@@ -21,6 +22,7 @@ from humble_lightning.cli.checkpoints import KeepConfig, portable
 from humble_lightning.cli.configs import Config
 from humble_lightning.cli.parsing import parse
 from humble_lightning.cli.trust import trust_options
+from humble_lightning.core.devices import has_fast_bfloat16
 from humble_lightning.core.digests import digest
 from humble_lightning.data.batches import as_is
 from humble_lightning.data.unlabelled import unlabelled
@@ -201,6 +203,8 @@ class Run:
             logger = logger or False
         if logger in (None, True):
             logger = self._default_logger(arguments["default_root_dir"] or ".")
+        if self.command == "fit" and self.settings.mixed_precision and arguments["precision"] is None:
+            arguments = arguments | {"precision": _fastest_precision(arguments)}
         return self._lightning.Trainer(**arguments | {"callbacks": callbacks, "logger": logger})
 
     def _own_callbacks(self) -> list[Callback]:
@@ -247,3 +251,13 @@ class Run:
             return {"dataloaders": loader}
         self.datamodule.predict_dataloader = functools.partial(as_is, loader)  # it still supplies the calibration rows
         return {}
+
+
+def _fastest_precision(trainer: dict[str, Any]) -> str | None:
+    """``None`` leaves the choice to Lightning, as where a plugin may make it."""
+    found = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if trainer["plugins"] or trainer["accelerator"] not in ("auto", "gpu", "cpu", found.type):
+        return None
+    return (
+        "bf16-mixed" if has_fast_bfloat16(torch.device("cpu") if trainer["accelerator"] == "cpu" else found) else None
+    )

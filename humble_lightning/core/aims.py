@@ -109,6 +109,7 @@ class Aims:
         max_missed: Instead, a bound on the share of true labels that the sets miss.
         costs: What errors and deferral cost.
         novelty: Whether unfamiliar inputs are deferred too.
+        early_exit: Whether a row stops at the first draws that settle it.
     """
 
     deferral: float | None = None
@@ -119,6 +120,7 @@ class Aims:
     max_missed: float | None = None
     costs: Costs | None = None
     novelty: Novelty | None = None
+    early_exit: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "conformal", as_conformal(self.conformal))
@@ -135,6 +137,7 @@ class Aims:
         for name in ("max_risk", "confidence", "max_missed"):
             if getattr(self, name) is not None:
                 check_fraction(name, getattr(self, name))
+        check_choice("early_exit", self.early_exit, (False, True))
         check_choice("temperature", self.temperature, (False, True, "bias"))
 
     @property

@@ -17,6 +17,13 @@ def has_float64(device: torch.device) -> bool:
     return True
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether it computes in that type, and does not only emulate it."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and any(torch.cpu.get_capabilities().get(name) for name in ("amx_bf16", "avx512_bf16"))
+
+
 def in_float64(values: Tensor) -> Tensor:
     """In double precision: on their own device if it has that, else on the CPU."""
     return values.double() if has_float64(values.device) else values.cpu().double()

@@ -45,6 +45,14 @@ class Draws(nn.Module, Savable):
         """``terms`` of all draws' outputs. A subclass may add them up a few draws at a time, to save memory."""
         return terms(self(inputs))
 
+    def stages(self) -> list[int]:
+        """After how many draws it is worth asking whether more are needed. The last is ``count``."""
+        return [self.count]
+
+    def some(self, inputs: Inputs, start: int, stop: int) -> Tensor:
+        """The outputs of the draws from one of ``stages``, or 0, up to a later one."""
+        return self(inputs)[start:stop]
+
     def plain(self, inputs: Inputs) -> Tensor:
         """The outputs of the one network that the draws vary, or of an ensemble's first: ``(rows, ...)``."""
         inner = next((part for part in self.children() if isinstance(part, Draws)), None)
@@ -161,12 +169,20 @@ class NetworkDraws(Draws):
         self.plan = self.plan | {"vectorise": False}
 
     def forward(self, inputs: Inputs) -> Tensor:
-        return _join(self._run(inputs, lambda groups: _join(list(groups), 0)), 1)
+        return self._outputs(inputs, range(self.count))
+
+    def stages(self) -> list[int]:
+        """Each stage repeats what the draws share, so that must be little."""
+        is_separate = self.plan.get("mostly_separate") and type(self).forward is NetworkDraws.forward
+        return ladder(self.count) if is_separate else [self.count]
+
+    def some(self, inputs: Inputs, start: int, stop: int) -> Tensor:
+        return self(inputs) if stop - start == self.count else self._outputs(inputs, range(start, stop))
 
     def summed(self, inputs: Inputs, terms: Terms) -> Rows:
         if type(self).forward is not NetworkDraws.forward:
             return super().summed(inputs, terms)
-        parts = self._run(inputs, lambda groups: add_rows(map(terms, groups)))
+        parts = self._run(inputs, lambda groups: add_rows(map(terms, groups)), range(self.count))
         return parts[0] if len(parts) == 1 else join_rows(parts)
 
     def plain(self, inputs: Inputs) -> Tensor:
@@ -198,7 +214,7 @@ class NetworkDraws(Draws):
             once = meter.shared_layers() if self.count > 1 else []
 
             def run_sharing() -> Tensor:
-                return torch.cat(list(self._groups(inputs, False, 1, once, probed.stop)))
+                return torch.cat(list(self._groups(inputs, False, 1, once, probed)))
 
             shares = bool(once) and _agrees(run_sharing, expected, torch.equal)
             # Vectorised convolution weights are slower than a loop.
@@ -222,6 +238,7 @@ class NetworkDraws(Draws):
             "widest": meter.widest / size,
             "widest_shared": meter.widest_shared / size,
             "separate": meter.separate / size if loop_repeats_little else 0,
+            "mostly_separate": 2 * meter.shared <= self.count * meter.separate,
             "footprint": (meter.shared * shared_passes + meter.separate * self.count) // expected.shape[1],
         }
 
@@ -242,6 +259,9 @@ class NetworkDraws(Draws):
             "noise": self.noise,
             "plan": self.plan,
         }
+
+    def _outputs(self, inputs: Inputs, draws: range) -> Tensor:
+        return _join(self._run(inputs, lambda groups: _join(list(groups), 0), draws), 1)
 
     def _indices(self) -> Tensor:
         return torch.arange(self.count, device=self.base.reference.device)
@@ -266,15 +286,16 @@ class NetworkDraws(Draws):
         overrides = {name: tensor[draws] for name, tensor in self._overrides.as_dict().items()}
         return torch.vmap(lambda draw, own: self._one(inputs, draw, own))(self._indices()[draws], overrides)
 
-    def _groups(self, inputs: Inputs, vectorise: bool, size: int, once: list[str], count: int) -> Iterator[Tensor]:
-        """The outputs of the first ``count`` draws, ``size`` at a time if vectorised, and else one at a time."""
+    def _groups(self, inputs: Inputs, vectorise: bool, size: int, once: list[str], draws: range) -> Iterator[Tensor]:
+        """The outputs of these draws, ``size`` at a time if vectorised, and else one at a time."""
         size = size if vectorise else 1
-        with running_once(self.base.architecture, once if size < count else []) as begin_pass:
-            for start in range(0, count, size):
+        with running_once(self.base.architecture, once if size < len(draws) else []) as begin_pass:
+            for start in draws[::size]:
                 begin_pass()
-                yield self._map(inputs, slice(start, start + size)) if vectorise else self._loop(inputs, [start])
+                group = slice(start, min(start + size, draws.stop))
+                yield self._map(inputs, group) if vectorise else self._loop(inputs, [start])
 
-    def _run[T](self, inputs: Inputs, gather: Callable[[Iterator[Tensor]], T]) -> list[T]:
+    def _run[T](self, inputs: Inputs, gather: Callable[[Iterator[Tensor]], T], draws: range) -> list[T]:
         """What ``gather`` makes of the groups of draws, for each run of rows."""
         architecture = self.base.architecture
         once = self.plan.get("once", [])
@@ -282,11 +303,11 @@ class NetworkDraws(Draws):
 
         def run() -> list[T]:
             parts, vectorise, size = self._chunks(self.laid_out(inputs))
-            return [gather(self._groups(part, vectorise, size, once, self.count)) for part in parts]
+            return [gather(self._groups(part, vectorise, size, once, draws)) for part in parts]
 
         with architecture.evaluating(exact=True):
             if torch.compiler.is_exporting():
-                return [gather(self._groups(inputs, self.plan["vectorise"], self.count, once, self.count))]
+                return [gather(self._groups(inputs, self.plan["vectorise"], self.count, once, draws))]
             return architecture.differentiate(run, inputs)
 
     def _chunks(self, inputs: Inputs) -> tuple[list[Inputs], bool, int]:
@@ -312,6 +333,14 @@ class NetworkDraws(Draws):
             rows = units  # it fitted in training, and waiting weights should move only once
         parts = [inputs] if rows >= units else [take_rows(inputs, span) for span in batch.spans(rows)]
         return parts, vectorise, pairs
+
+
+def ladder(count: int) -> list[int]:
+    """1, 2, 3, 4, 6, 9 and so on, up to ``count``."""
+    steps = [1]
+    while steps[-1] < count:
+        steps.append(min(count, max(steps[-1] + 1, steps[-1] * 3 // 2)))
+    return steps
 
 
 def fastest_layout(network: Network, inputs: Inputs) -> Callable[[Inputs], Inputs]:

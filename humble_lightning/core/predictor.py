@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from humble_lightning.core.aims import Aims
 from humble_lightning.core.draws import Draws
+from humble_lightning.core.early_exit import EarlyExit
 from humble_lightning.core.encoding import save_predictor
 from humble_lightning.core.features import read_alongside
 from humble_lightning.core.input_spec import InputSpec, is_tensor_slot
 from humble_lightning.core.novelty import Detector
 from humble_lightning.core.savable import Savable
 from humble_lightning.core.task import Mixture, Prediction, Task
+from humble_lightning.core.tensors import at_least_float32
 from humble_lightning.core.trees import Inputs, map_tensors, tensors_in
 from humble_lightning.errors import HumbleError, check_choice
 
@@ -66,6 +68,7 @@ class Predictor(nn.Module, Savable):
         inputs: What inputs must look like.
         info: Plain values that travel with it: how it was calibrated, and how files become its inputs.
         detector: What flags unfamiliar inputs, which are deferred too.
+        early_exit: The rule by which a row stops at its first draws.
     """
 
     kind = "predictor"
@@ -80,6 +83,7 @@ class Predictor(nn.Module, Savable):
         inputs: dict[str, Any] | None = None,
         info: dict[str, Any] | None = None,
         detector: Detector | None = None,
+        early_exit: EarlyExit | None = None,
     ) -> None:
         super().__init__()
         self.draws = draws
@@ -90,6 +94,7 @@ class Predictor(nn.Module, Savable):
         self.inputs = InputSpec(**inputs or {})
         self.info = info or {}
         self.detector = detector
+        self.early_exit = early_exit
         #: The fingerprints and the groups of the rows that calibrated it in this process. Its file holds none of them.
         self.calibration_rows = torch.empty(0, dtype=torch.int64)
         self.calibration_groups = torch.empty(0, dtype=torch.int64)
@@ -120,7 +125,17 @@ class Predictor(nn.Module, Savable):
     def mixture(self, inputs: Inputs) -> Mixture:
         """What the draws say together, before any calibration."""
         with self._without_autocast():
-            return self.task.pool(self.draws, self.placed(inputs), self._task_score)
+            return self.pooled(inputs)
+
+    def pooled(self, inputs: Inputs, draws: int | None = None) -> Mixture:
+        """The same under the caller's autocast; or that of the first ``draws``, a count of one of their stages."""
+        inputs = self.placed(inputs)
+        if draws is not None:
+            outputs = at_least_float32(self.draws.some(inputs, 0, draws))
+            return self.task.mix(outputs, self.draws.own(outputs), self._task_score)
+        if self.early_exit is not None:
+            return self.early_exit.pool(self.draws, self.task, self._task_score, inputs)
+        return self.task.pool(self.draws, inputs, self._task_score)
 
     def placed(self, inputs: Inputs) -> Inputs:
         """The inputs on the predictor's device, with floating-point ones in its type."""

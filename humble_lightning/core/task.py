@@ -1,6 +1,7 @@
 """The contract of a task, which owns all that depends on the kind of prediction."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -241,6 +242,10 @@ class Task(nn.Module, Savable):
     def goal_loss(self, mixture: Mixture, goal: Tensor) -> Tensor:
         """What rises as each row nears its goal."""
         raise NotImplementedError
+
+    def winning_level(self, score: str, threshold: float, mixture: Mixture) -> float:
+        """A ``goal_loss`` below which the goal cannot be a row's answer, under this gate."""
+        return -math.inf
 
     # Measuring
 

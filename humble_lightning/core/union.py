@@ -1,5 +1,6 @@
 """The draws of an ensemble."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -30,17 +31,29 @@ class Union(Draws):
     def forward(self, inputs: Inputs) -> Tensor:
         return torch.cat([member(inputs) for member in self.members])
 
+    def stages(self) -> list[int]:
+        """Whole members."""
+        return [sum(member.count for member in self.members[:count]) for count in draws.ladder(len(self.members))]
+
+    def some(self, inputs: Inputs, start: int, stop: int) -> Tensor:
+        return torch.cat([member(inputs) for member in self._between(start, stop)])
+
     def summed(self, inputs: Inputs, terms: Terms) -> Rows:
         return add_rows(member.summed(inputs, terms) for member in self.members)
 
     def own(self, outputs: Tensor) -> dict[str, Tensor]:
-        parts = outputs.split([member.count for member in self.members])
-        owns = [member.own(part) for member, part in zip(self.members, parts, strict=True)]
+        members = self._between(0, len(outputs))
+        parts = outputs.split([member.count for member in members])
+        owns = [member.own(part) for member, part in zip(members, parts, strict=True)]
         return {name: torch.cat([own[name] for own in owns]) for name in self.own_names}
 
     def prepare(self, inputs: Inputs) -> None:
         for member in self.members:
             member.prepare(inputs)
+
+    def _between(self, start: int, stop: int) -> list[Draws]:
+        ends = itertools.accumulate(member.count for member in self.members)
+        return [member for member, end in zip(self.members, ends, strict=True) if start < end <= stop]
 
 
 def unite(members: Sequence[Draws]) -> Draws:

@@ -18,7 +18,7 @@ from humble_lightning.core.tags import lots
 from humble_lightning.core.task import Mixture, Task
 from humble_lightning.core.trees import join_rows, take_rows, to_device
 from humble_lightning.errors import HumbleError
-from humble_lightning.evaluation import familiarity
+from humble_lightning.evaluation import exiting, familiarity
 from humble_lightning.evaluation.independence import GROUPS_LOST, neighbours_doubt, repeats_doubt, sampler_doubt
 from humble_lightning.evaluation.reading import (
     batches_for,
@@ -61,8 +61,8 @@ def calibrate(
         ignore_index: The target of rows or positions that have no label.
         groups: Where a batch says which rows are one sample, such as a patient's: a key, or a function of the batch.
         training: Batches of training rows, for ``novelty``. Without, a third of the calibration rows stand in.
-        aims: ``deferral``, ``max_risk``, ``confidence``, ``temperature``, ``conformal``, ``max_missed``, ``costs`` and
-            ``novelty``, as for the monitor.
+        aims: ``deferral``, ``max_risk``, ``confidence``, ``temperature``, ``conformal``, ``max_missed``, ``costs``,
+            ``novelty`` and ``early_exit``, as for the monitor.
 
     Returns:
         A new Predictor, whose ``info["calibration"]`` has the outcome. ``predictor`` is left as it was.
@@ -82,6 +82,7 @@ def calibrate(
     _prepare(predictor, first.inputs)
     if training is not None:
         training = familiarity.thinned(batches_for(predictor, with_tensors(training), declared, "train"), training)
+    notes = exiting.start_exit(predictor)
     familiarity.start_detector(predictor, old, first.inputs, training)
     architecture = predictor.draws.network.architecture
     parts = []
@@ -106,6 +107,7 @@ def calibrate(
         rows = familiarity.fit_on_calibration(predictor, rows, rows.get("group", predictor.calibration_rows))
     had_groups = predictor.info.get("calibration", {}).get("groups")
     fit_mixture(predictor, rows)
+    predictor.info["calibration"]["notes"] += notes
     # Enough to know these very rows again in another process, and nothing of any one of them.
     predictor.info["calibration"]["checksum"] = int(predictor.calibration_rows.sum())
     if "group" in rows:
@@ -146,12 +148,15 @@ def fit_mixture(predictor: Predictor, rows: Mixture) -> None:
     count = len(rows["target"])
     groups = rows.get("group")
     tuning = held_out = rows
-    learns_from_labels = task.tunes or predictor.info.get("method_tuned") or aims.max_risk is not None
-    if promises(task, aims) and learns_from_labels:
+    learns = task.tunes or predictor.info.get("method_tuned") or aims.max_risk is not None or predictor.early_exit
+    if promises(task, aims) and learns:
         marks = tuning_rows(torch.arange(count), groups)
         tuning = take_rows(rows, marks)
         held_out = take_rows(rows, ~marks)
     notes = task.tune(tuning, tuning["target"]) if task.tunes else []
+    if predictor.early_exit:
+        notes += exiting.fit_exit(predictor, tuning)
+        rows, tuning, held_out = (exiting.as_it_runs(predictor, part) for part in (rows, tuning, held_out))
     if task.conformal:
         notes += task.conformalise(held_out, held_out["target"], aims.set_confidence)
     # The rows that back a bound on the risk must play no part in deciding which rows are answered.

@@ -1,6 +1,5 @@
 """Calibration error: how far stated confidence lies from observed accuracy, averaged over bins."""
 
-import functools
 import math
 from typing import Any, Literal, override
 
@@ -16,35 +15,39 @@ from humble_lightning.metrics.intervals import Estimate, Z
 WAITING_ROWS = 4096
 
 
-def bin_sums(confidence: Tensor, right: Tensor, edges: Tensor) -> Tensor:
+def bin_sums(confidence: Tensor, right: Tensor, edges: Tensor | int) -> Tensor:
     """Sums each column's rows by their bin ``(low, high]`` of confidence.
 
     Args:
         confidence: Probabilities of shape ``(rows, columns)``.
         right: Whether each came true, of the same shape.
-        edges: The inner edges, of shape ``(bins - 1,)``.
+        edges: The inner edges, of shape ``(bins - 1,)``; or the number of bins of equal width.
 
     Returns:
         Of shape ``(4, columns, bins)``: the sums of 1, of ``confidence``, of ``right``, and of their squared gap.
     """
     columns = confidence.shape[1]
-    bins = len(edges) + 1
-    slots = torch.bucketize(confidence.contiguous(), edges.to(confidence))
+    if isinstance(edges, int):
+        bins = edges
+        slots = equal_width_bins(confidence, bins)
+    else:
+        bins = len(edges) + 1
+        slots = torch.bucketize(confidence.contiguous(), edges.to(confidence))
     if columns > 1:
         slots += bins * torch.arange(columns, device=slots.device)
-    confidence = confidence.double()
-    right = right.double()
-    squared_gaps = (right - confidence).square_()
-    terms = torch.stack([torch.ones_like(right), confidence, right, squared_gaps]).flatten(1)
-    sums = terms.new_zeros(4, columns * bins)
-    sums.scatter_add_(1, slots.reshape(1, -1).expand(4, -1), terms)
-    return sums.view(4, columns, bins)
+    slots = slots.mul_(2).add_(right).flatten()  # the wrong and the right apart
+    confidence = confidence.double().flatten()
+    terms = (confidence.new_ones(1).expand_as(confidence), confidence, confidence.square())
+    count, total, squares = (
+        confidence.new_zeros(2 * columns * bins).scatter_add_(0, slots, term).view(columns, bins, 2) for term in terms
+    )
+    hits = count[:, :, 1]
+    return torch.stack([count.sum(2), total.sum(2), hits, hits - 2 * total[:, :, 1] + squares.sum(2)])
 
 
-@functools.cache
-def equal_width_edges(bins: int) -> Tensor:
-    """Returns the ``bins - 1`` inner edges that cut [0, 1] into equal parts."""
-    return torch.arange(1, bins, dtype=torch.float64) / bins
+def equal_width_bins(confidence: Tensor, bins: int) -> Tensor:
+    """Returns the number of each confidence's bin ``(low, high]``, of ``bins`` equal parts of [0, 1]."""
+    return (confidence * bins).ceil_().nan_to_num_(bins).clamp_(1, bins).long().sub_(1)
 
 
 def equal_mass_edges(confidence: Tensor, bins: int) -> Tensor:
@@ -81,6 +84,19 @@ def calibration_error(sums: Tensor) -> Estimate:
     return Estimate(*(float(part.mean()) / rows for part in (value, low, high)))
 
 
+def _top(probs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The top probability, and whether the target is the first class to have it."""
+    if len(probs) < WAITING_ROWS or not probs.is_cpu:
+        confidence, label = probs.max(1)
+        return confidence, label == target
+    # Finding where a maximum lies costs twice as much as finding it, and only a low one can be tied.
+    confidence = probs.amax(1)
+    right = probs.gather(1, target[:, None])[:, 0] == confidence
+    unsure = (right & (confidence < 0.52)).nonzero()[:, 0]
+    right[unsure] = probs[unsure].argmax(1) == target[unsure]
+    return confidence, right
+
+
 class ExpectedCalibrationError(Estimator):
     """The gap between the top probability and accuracy (Naeini et al., 2015; Guo et al., 2017).
 
@@ -112,8 +128,8 @@ class ExpectedCalibrationError(Estimator):
     def update(self, probs: Tensor, target: Tensor) -> None:
         """Adds probabilities of shape ``(rows, classes)`` and classes of shape ``(rows,)``."""
         probs, target = checked(probs, target)
-        confidence, label = probs.max(1)
-        signed = confidence.where(label == target, -confidence)
+        confidence, right = _top(probs, target)
+        signed = confidence * (2 * right - 1)
         if math.isnan(signed.sum()):
             invalid = signed.isnan()
             self.invalid = self.invalid + invalid.sum()
@@ -143,9 +159,9 @@ class ExpectedCalibrationError(Estimator):
         right = signed > 0
         return self.sums + bin_sums(confidence[:, None], right[:, None], self._edges(confidence))
 
-    def _edges(self, confidence: Tensor) -> Tensor:
+    def _edges(self, confidence: Tensor) -> Tensor | int:
         if self.binning == "width":
-            return equal_width_edges(self.bins)
+            return self.bins
         return equal_mass_edges(confidence, self.bins)
 
     def _bin_waiting(self) -> None:
@@ -186,7 +202,7 @@ class ClasswiseCalibrationError(Estimator):
             raise HumbleError(f"num_classes is {classes}, and probs has {probs.shape[1]} columns.")
         valid = ~probs.amax(1).isnan()
         right = target[valid, None] == torch.arange(classes, device=target.device)
-        self.sums = self.sums + bin_sums(probs[valid], right, equal_width_edges(bins))
+        self.sums = self.sums + bin_sums(probs[valid], right, bins)
 
     @override
     def _estimate(self) -> Estimate:

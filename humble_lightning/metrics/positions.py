@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 from torch import Tensor
 
 from humble_lightning.metrics.base import Estimator, joined, tied_groups
-from humble_lightning.metrics.calibration import equal_width_edges
+from humble_lightning.metrics.calibration import equal_width_bins
 from humble_lightning.metrics.intervals import TAIL, Estimate, rate_estimate
 
 GROUPS = 32
@@ -90,7 +90,7 @@ class PositionCalibrationError(Pooled):
 
     def update(self, confidence: Tensor, right: Tensor, counted: Tensor, *, units: Tensor) -> None:
         """Adds probabilities and two sets of booleans."""
-        bins = torch.bucketize(confidence.contiguous(), equal_width_edges(CALIBRATION_BINS).to(confidence))
+        bins = equal_width_bins(confidence, CALIBRATION_BINS)
         bins = bins.where(counted & ~confidence.isnan(), -1)
         self._add(units, (bins, None), (bins, confidence), (bins, right))
 

@@ -19,6 +19,7 @@ METRICS = {
     "wrong_answered": "Wrong and answered",
     "missed": "Missed by the set",
     "cost": "Cost",
+    "draws": "Draws used",
     "misses": "Misses",
     "group_risk": "Risk, groups alike",
     "nll": "NLL",

@@ -42,7 +42,7 @@ class BALD(Strategy):
 
     def describe(self, inputs: Inputs, lots: Callable[[int], Tensor]) -> Rows:
         task = self.predictor.task
-        mixture = self.predictor.mixture(inputs)
+        mixture = task.pool(self.predictor.draws, inputs, None)  # all draws, even if the predictor stops early
         score = task.score(task.default_score, mixture)
         return {"merit": task.uncertainty(task.predict(mixture, score, score.isnan()))["epistemic"]}
 

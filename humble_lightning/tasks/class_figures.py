@@ -39,6 +39,8 @@ def measures(prediction: Prediction, target: Tensor, costs: Costs | None, missin
     if prediction.label_set is not None:
         found["set_coverage"] = (metrics.SetCoverage, prediction.label_set, target)
         found["set_size"] = (metrics.SetSize, prediction.label_set)
+    if prediction.draws is not None:
+        found["draws"] = (Cost, prediction.draws.float())
     if missing:
         counted = target == 1 if missing == "positives" else slice(None)
         found["missed"] = (Missed, prediction.label_set[counted], target[counted])
@@ -47,10 +49,8 @@ def measures(prediction: Prediction, target: Tensor, costs: Costs | None, missin
         found["accuracy"] = (metrics.Accuracy, said, target)
         # Without a cost of deferral, it is the mean over the answered rows.
         paid = probs.new_tensor(costs.errors)[target, prediction.label]
-        found["cost"] = (
-            Cost,
-            paid.masked_fill(prediction.deferred, math.nan if costs.deferral is None else costs.deferral),
-        )
+        review = math.nan if costs.deferral is None else costs.deferral
+        found["cost"] = (Cost, paid.masked_fill(prediction.deferred, review))
     return found
 
 
@@ -72,11 +72,11 @@ def row_values(prediction: Prediction, target: Tensor) -> Rows:
 
 def reliability(rows: Rows) -> dict[str, Any]:
     """The accuracy in each bin of the label's confidence."""
-    from humble_lightning.metrics.calibration import bin_sums, equal_width_edges
+    from humble_lightning.metrics.calibration import bin_sums
 
     valid = ~rows["confidence"].isnan()
     right = rows["error"][valid, None] == 0
-    sums = bin_sums(rows["confidence"][valid, None], right, equal_width_edges(DIAGRAM_BINS))[:, 0]
+    sums = bin_sums(rows["confidence"][valid, None], right, DIAGRAM_BINS)[:, 0]
     count, confidence, hits, _ = sums[:, sums[0] > 0]
     return {
         "stated": (confidence / count).tolist(),

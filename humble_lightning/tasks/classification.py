@@ -46,6 +46,8 @@ class ClassPrediction(NamedTuple):
     #: With ``novelty=`` only: how unlike the training rows it is, and whether that defers it.
     novelty: Tensor | None = None
     unfamiliar: Tensor | None = None
+    #: With ``early_exit`` only: how many draws it used.
+    draws: Tensor | None = None
 
 
 class Classification(Task):
@@ -222,6 +224,7 @@ class Classification(Task):
             log_probs=log_probs,
             label_set=label_set,
             unscaled_log_probs=None if self.temperature is None else mixture["log_probs"],
+            draws=mixture.get("draws"),
         )
 
     def wrong(self, mixture: Mixture, target: Tensor) -> Tensor:
@@ -236,7 +239,7 @@ class Classification(Task):
         if prediction.label_set is not None:
             sets = prediction.label_set.cpu().numpy()
             columns["label_set"] = [" | ".join(names[label] for label in row.nonzero()[0]) for row in sets]
-        return columns
+        return columns if prediction.draws is None else columns | {"draws": prediction.draws}
 
     @property
     def tunes(self) -> bool:
@@ -294,6 +297,15 @@ class Classification(Task):
         log_probs = self.log_probs(mixture)
         others = log_probs.masked_fill(is_class(log_probs, goal), -math.inf).logsumexp(1)
         return log_probs.gather(1, goal[:, None])[:, 0] - others
+
+    def winning_level(self, score: str, threshold: float, mixture: Mixture) -> float:
+        """The log-odds that the top class of an answered row has at least."""
+        if self.costs:
+            return -math.inf
+        least = 1 / mixture["log_probs"].shape[1]
+        if score == "confidence":
+            least = min(max(least, 1 - threshold), 1 - 1e-12)
+        return math.log(least / (1 - least))
 
     def measures(self, prediction: ClassPrediction, target: Tensor) -> Measures:
         return class_figures.measures(prediction, target, self.costs, self.missing)

@@ -125,3 +125,38 @@ def test_half_precision_stays_within_the_budget(dtype, norm):
     change = PGD(1.54 / 255, 5, norm=norm)(gated(trained()).to(dtype), x, y).float() - x.float()
     lengths = change.norm(torch.inf if norm == "linf" else 2, dim=1)
     assert 0.7 * 1.54 / 255 < lengths.amax() <= 1.54 / 255 * (1 + 1e-6)
+
+
+class FaintInBfloat16(nn.Module):
+    def forward(self, x):
+        return x.detach() + 0 * x if torch.is_autocast_enabled("cpu") else x
+
+
+@pytest.mark.parametrize("first", [nn.Identity, FaintInBfloat16])
+def test_gradients_in_bfloat16_win_as_many_rows(net, predictor, first):
+    types = set()
+    coarse = gated(nn.Sequential(first(), copy.deepcopy(net)))
+    coarse.draws.network.architecture.module.register_forward_hook(lambda *call: types.add(call[2].dtype))
+    attacked = PGD(0.15, precision="bf16")(coarse, X, Y)
+    assert types == {torch.bfloat16, torch.float32}
+    assert (attacked - X).abs().max() == pytest.approx(0.15, abs=1e-6)
+    assert wrong(predictor, attacked).sum() >= wrong(predictor, PGD(0.15)(predictor, X, Y)).sum() - 1 > 40
+
+
+@pytest.mark.parametrize(("norm", "epsilon"), [("linf", 0.25), ("l2", 0.6)])
+def test_dropping_rows_that_are_won_or_hopeless_loses_no_win(net, norm, epsilon, monkeypatch):
+    predictor = gated(copy.deepcopy(net))
+    passes = []
+    predictor.draws.network.architecture.module.register_forward_hook(lambda *call: passes.append(len(call[2])))
+
+    def outcome():
+        passes.clear()
+        answer = predictor(AdaptivePGD(epsilon, norm=norm)(predictor, X, Y))
+        return (answer.label != Y) & ~answer.deferred, sum(passes)
+
+    wins, work = outcome()
+    monkeypatch.setattr("humble_lightning.attacks.adaptive._won", lambda *_: None)
+    all_wins, all_work = outcome()
+    assert all_wins.sum() > 10
+    assert (wins >= all_wins).all()
+    assert work < 0.6 * all_work

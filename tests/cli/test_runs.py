@@ -165,3 +165,13 @@ monitor:
     assert {"adaptive_eps0.0157", "noise_5", "ood"} <= conditions.keys()
     assert conditions["adaptive"]["settings"]["step_size"] == 0.01
     assert "set_size" in conditions["clean"]["metrics"]
+
+
+@pytest.mark.parametrize(
+    ("has_it", "options", "expected"),
+    [(True, "", "bf16-mixed"), (False, "", "32-true"), (True, "--trainer.precision 32", "32-true")],
+)
+def test_the_residual_recipe_takes_bfloat16_where_the_hardware_has_it(has_it, options, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": has_it})
+    (run := Run("fit", f"--config digits --config residual --trainer.accelerator cpu {options}".split())).build()
+    assert run.trainer.precision == expected

@@ -44,7 +44,7 @@ METHODS = {
     "weight_noise": WeightNoise,
     "sngp": functools.partial(SNGP, 4, features=64),
     "sgmcmc": functools.partial(SGMCMC, 4, cycles=1, lr=0.003),
-    "hmc": functools.partial(HMC, 4, chains=1, warmup=6, steps=2),
+    "hmc": functools.partial(HMC, 6, chains=1, warmup=12, steps=2),
 }
 
 

@@ -139,3 +139,14 @@ def test_mixture_likelihood_matches_scipy():
     means, variances = torch.tensor([[[0.0], [2.0]]]), torch.tensor([[[1.0], [4.0]]])
     expected = -math.log((stats.norm.pdf(1, 0, 1) + stats.norm.pdf(1, 2, 2)) / 2)
     assert m.GaussianNLL()(means, variances, torch.ones(1, 1)) == pytest.approx(expected)
+
+
+def test_a_large_batch_with_ties_has_the_calibration_error_of_small_ones():
+    probs = torch.randint(1, 4, (9000, 3)).float()
+    probs /= probs.sum(1, keepdim=True)
+    target = torch.randint(3, (9000,))
+    whole, parts = m.ExpectedCalibrationError(), m.ExpectedCalibrationError()
+    whole.update(probs, target)
+    for part in zip(probs.split(100), target.split(100), strict=True):
+        parts.update(*part)
+    assert whole.estimate() == pytest.approx(parts.estimate())
