@@ -7,7 +7,10 @@ import warnings
 import lightning.pytorch as L
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
+from torch.utils.data import Dataset
+from torchvision import transforms
 
 from humble_lightning import CIFAR10, NPZ, BaselineCNN, UncertaintyMonitor
 from humble_lightning.data.images import as_floats
@@ -107,3 +110,19 @@ def predictor_of(module, calibration, *methods, training=None, **options):
     )
     module.to(device)  # Lightning leaves it on the CPU
     return monitor.predictor
+
+
+class Transformed(Dataset):
+    """CIFAR-10 as torchvision serves it."""
+
+    def __init__(self, images, labels):
+        self.images, self.labels = images, labels
+        self.transform = transforms.Compose(
+            [transforms.RandomHorizontalFlip(), transforms.RandomCrop(32, 4), transforms.ToTensor()]
+        )
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return self.transform(Image.fromarray(self.images[index])), self.labels[index]

@@ -9,13 +9,11 @@ from pathlib import Path
 import lightning.pytorch as L
 import torch
 import torch.nn.functional as F
-from common import QUIET, Cifar, Users, hush, plain, predictor_of, tuned, without_tf32
+from common import QUIET, Cifar, Transformed, Users, hush, plain, predictor_of, tuned, without_tf32
 from lightning.pytorch.profilers import SimpleProfiler
-from PIL import Image
 from timing import race, show
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
-from torchvision import transforms
+from torch.utils.data import DataLoader, TensorDataset
 
 from humble_lightning import (
     NPZ,
@@ -365,22 +363,6 @@ class Bench:
         print(
             f"\nThe published study, scaled: ours {ours / 60:.0f} min, a loop {loop / 60:.0f} min, {loop / ours:.2f}x"
         )
-
-
-class Transformed(Dataset):
-    """CIFAR-10 as torchvision serves it."""
-
-    def __init__(self, images, labels):
-        self.images, self.labels = images, labels
-        self.transform = transforms.Compose(
-            [transforms.RandomHorizontalFlip(), transforms.RandomCrop(32, 4), transforms.ToTensor()]
-        )
-
-    def __len__(self):
-        return len(self.labels)
-
-    def __getitem__(self, index):
-        return self.transform(Image.fromarray(self.images[index])), self.labels[index]
 
 
 def within(tolerance):

@@ -257,13 +257,15 @@ def far_cells(file: CSVFile, inputs: Tensor, input_format: dict[str, Any]) -> di
 
 
 def _tags(file: CSVFile, name: str, texts: list[str]) -> np.ndarray:
-    """Spellings that differ in letter case alone are one."""
+    """Spellings that differ in letter case or width alone are one."""
     spellings: dict[str, str] = {}
+    tags = []
     for row, text in enumerate(texts):
         if text.lower() in MISSING and text.lower() not in CATEGORY_NAMES:
             raise HumbleError(f"In {file.path}, {describe_bad_cell(row, name, text)}.")
-        spellings.setdefault(_spelling(text).casefold(), _spelling(text))
-    return np.array([spellings[_spelling(text).casefold()] for text in texts], dtype=object)
+        key = unicodedata.normalize("NFKC", _spelling(text)).casefold()
+        tags.append(spellings.setdefault(key, _spelling(text)))
+    return np.array(tags, dtype=object)
 
 
 def _hash_numbers(values: Tensor, names: Sequence[str]) -> Tensor:

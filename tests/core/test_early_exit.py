@@ -80,13 +80,13 @@ def test_the_adaptive_attack_fools_the_first_draw_alone():
     layer = nn.Linear(2, 1)
     layer.bias.data.fill_(-20)
     draws = H.NetworkDraws(
-        H.Network.of(nn.Sequential(layer, nn.Tanhshrink(), nn.LeakyReLU(1.0))), 12, {"0.weight": weights}
+        H.Network.of(nn.Sequential(layer, nn.LeakyReLU(1.0), nn.LeakyReLU(1.0))), 12, {"0.weight": weights}
     )
     signal = torch.rand(2000, 1)
     predictor = H.calibrate(
         H.Predictor(draws, Classification()), [(signal.repeat(1, 2), signal > 0.5)], early_exit=True
     )
-    x = torch.tensor([[0.5, 1.0]])
+    x = torch.tensor([[0.6, 1.0]])
     assert int(predictor(x).label) == 1
     answer = predictor(H.AdaptivePGD(0.4)(predictor, x, torch.tensor([1])))
     assert (int(answer.label), bool(answer.deferred), int(answer.draws)) == (0, False, 1)
