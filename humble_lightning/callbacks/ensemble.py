@@ -4,22 +4,27 @@ import math
 import statistics
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from humble_lightning.callbacks.ensemble_curves import validated
 from humble_lightning.callbacks.method import Context, Method, check_methods_present, compose, methods_of
 from humble_lightning.core.draws import Draws
 from humble_lightning.core.network import Network
 from humble_lightning.core.plain import plain
+from humble_lightning.core.randomness import own_randomness
 from humble_lightning.core.union import unite
 from humble_lightning.errors import HumbleError, check_choice, check_count
 from humble_lightning.files import existing, read_tensors
+from humble_lightning.report import dashboard
 from humble_lightning.trainer import internals
+from humble_lightning.trainer.loaders import each_loader
 from humble_lightning.trainer.ranks import gather
+from humble_lightning.trainer.witnessing import Declarations, probe_in_fit
 from humble_lightning.workers.placement import granted_devices, hosted, member_seeds
 from humble_lightning.workers.plan import plan_fit
 from humble_lightning.workers.pool import MemberError, WorkerPool, worker_context
@@ -145,6 +150,7 @@ class DeepEnsemble(Method):
         torch.set_num_threads(threads)
         self._pool = WorkerPool()
         self._frozen = FrozenWeights(pl_module)
+        self._validated = False
         self.undo.callback(self._dismiss)
         with ExitStack() as undo:
             internals.remove_compilation(undo, pl_module)
@@ -163,6 +169,7 @@ class DeepEnsemble(Method):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
+            self._validated = True
             self._permit(trainer, (trainer.current_epoch, self._batches, 1))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -173,6 +180,9 @@ class DeepEnsemble(Method):
         except HumbleError as error:
             raise MemberError(f"Ensemble member 0 failed. {error}") from None
         self._show(trainer, self._pool.ask("report"))
+        if self._validated and trainer.loggers and internals.callbacks(trainer, Declarations):
+            self._log_calibration(trainer)
+        self._validated = False
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._pool is not None
@@ -201,14 +211,28 @@ class DeepEnsemble(Method):
     def _show(self, trainer: Trainer, reports: dict[int, Any]) -> None:
         reports = _from_all_ranks(trainer, reports)
         for member, (logs, _) in reports.items():
-            for metrics, step in logs:
-                named = {f"member_{member}/{name}": value for name, value in metrics.items() if name != "epoch"}
-                for logger in trainer.loggers:
-                    logger.log_metrics(named, step)
+            own = [({name: value for name, value in each.items() if name != "epoch"}, step) for each, step in logs]
+            dashboard.log_member(trainer.loggers, member, own)
         shown = trainer.progress_bar_metrics
         bars = [shown, *(bar for _, bar in reports.values())]
         means = {f"mean_{name}": statistics.fmean(bar[name] for bar in bars if name in bar) for name in bars[-1]}
         shown.update(means | {"members": str(self.members)})  # type: ignore[arg-type]
+
+    def _log_calibration(self, trainer: Trainer) -> None:
+        self._collect_states(trainer)
+        loader = each_loader(internals.fit_loaders(trainer, "val"))[0]
+        # Where a validation is not explained the monitor has said so, and the fit goes on without these curves.
+        with suppress(HumbleError), own_randomness(trainer.strategy.root_device):
+            if (probe := probe_in_fit(trainer)) is None:
+                return
+            first = Network.snapshot(probe.architecture)
+            others = [first.with_state(_evaluated_weights(state, first, False)) for state in self.states.values()]
+            together, _, *apart = validated(trainer, probe.task, [first, *others], loader)
+            step = max(0, trainer.global_step - 1)
+            for logger in trainer.loggers:
+                logger.log_metrics({f"ensemble/{name}": value for name, value in together.items()}, step)
+            for member, figures in zip(self.states, apart, strict=True):
+                dashboard.log_member(trainer.loggers, member, [(figures, step)])
 
     def _dismiss(self) -> None:
         if self._pool:

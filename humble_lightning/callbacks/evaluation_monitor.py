@@ -94,7 +94,9 @@ class EvaluationMonitor:
         for number, (evaluator, shard) in enumerate(zip(self._prepared(), self._shards, strict=True)):
             tallies = shard.gather(trainer, evaluator.tally())
             others = [tally for rank, tally in enumerate(tallies) if len(tallies) > 1 and rank != trainer.global_rank]
-            about = {"name": f"{name}, loader {number}" if len(self._shards) > 1 else name, "stage": self.stage}
+            own_name = f"{name}, loader {number}" if len(self._shards) > 1 else name
+            about: dict[str, Any] = {"name": own_name, "stage": self.stage}
+            about["seconds"] = {"fit": self.monitor.record.seconds}
             results = evaluator.results(others, self._unfamiliar, step=step, **about, **self.monitor.about)
             results.warn("overlap", self._overlaps(results.rows["clean"], evaluator.predictor))
             results.warn("rows", self._dropped_rows(number))

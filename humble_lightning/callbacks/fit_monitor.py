@@ -1,6 +1,7 @@
 """What the monitor does during a fit: it logs the plain network's calibration, and notes which rows were seen."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from humble_lightning.attacks import PGD
 from humble_lightning.callbacks.fit_validation import FitValidation
 from humble_lightning.callbacks.method import methods_of
-from humble_lightning.callbacks.publishing import numbered
+from humble_lightning.callbacks.publishing import lay_out_charts, numbered
 from humble_lightning.core.adapter import Adapter
 from humble_lightning.core.architecture import Architecture
 from humble_lightning.core.randomness import own_randomness
@@ -48,7 +49,8 @@ class FitMonitor:
         self.threats = threats
         self.trusted = trusted
         self._validations: list[FitValidation] = []
-        self._validated = False
+        self._validated = self._laid_out = False
+        self._noted_at: float | None = None
         self._first_epoch: int | None = None
         self._architecture: Architecture | None = None
         self._training: Adapter | None = None
@@ -59,11 +61,18 @@ class FitMonitor:
         if self._first_epoch is None:
             self._first_epoch = trainer.current_epoch
             self._begin(record, batch)
+        self.note_time(record)
         if trainer.current_epoch == self._first_epoch and self._architecture is not None:
             for part in parts_of(batch, self._training_loaders):
                 with suppress(HumbleError):  # training batches may have a form of their own
                     self._training = self._training or adapter_for("train", self._architecture, part)
                     record.add_training(self._architecture.split(part, self._training), trainer.world_size)
+
+    def note_time(self, record: FitRecord) -> None:
+        """Adds the time since the last call."""
+        now = time.monotonic()
+        record.seconds += now - (self._noted_at or now)
+        self._noted_at = now
 
     def start_validation(self) -> None:
         """Begins a validation, or the sanity check."""
@@ -124,3 +133,6 @@ class FitMonitor:
         self.sources.fit_rows_differ = finding.own_modes
         self.sources.check_form(any(method.reads_training_rows(module) for method in methods_of(self.trainer)))
         self.check(finding.adapter)
+        if not self._laid_out and (finding.checked or finding.adapter.task or self._first_epoch is not None):
+            self._laid_out = True
+            lay_out_charts(self.trainer, finding)

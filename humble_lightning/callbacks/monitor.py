@@ -201,7 +201,7 @@ class UncertaintyMonitor(Predicting):
         self.undo.callback(setattr, self, "_run", None)
         if stage != "predict":
             self._builder.release()
-            publishing.lay_out(trainer, self)
+            publishing.declare_columns(trainer)
         if stage == "fit":
             self.forget()
             check = functools.partial(self._check_settings, trainer)
@@ -210,6 +210,10 @@ class UncertaintyMonitor(Predicting):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         assert isinstance(self._run, FitMonitor)
         self._run.note_training(self.record, batch)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(self._run, FitMonitor)
+        self._run.note_time(self.record)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(self._run, FitMonitor):

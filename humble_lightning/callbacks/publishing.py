@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch import Trainer
 
 from humble_lightning.callbacks.method import methods_of
-from humble_lightning.core.aims import Aims
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.evaluation import Results
 from humble_lightning.report import dashboard
-from humble_lightning.tasks import tasks_for
-from humble_lightning.trainer.witnessing import declared, known_finding
+from humble_lightning.tasks import task_for
+from humble_lightning.trainer import internals
+from humble_lightning.trainer.loaders import each_loader
+from humble_lightning.witness.finding import Finding
 
 log = logging.getLogger(__name__)
 
@@ -29,28 +29,16 @@ def numbered(scalars: dict[str, float], loader: int, loaders: int) -> dict[str, 
     return {key + suffix: value for key, value in scalars.items()}
 
 
-def lay_out(trainer: Trainer, monitor: Any) -> None:
-    """Sets the dashboards up before any step has run, and so for every task that the project may turn out to have."""
-    finding = known_finding(trainer)
-    tasks = list(tasks_for(finding.adapter if finding else declared(trainer)))
-    aims = monitor.aims
-    # Capitals sort first, and TensorBoard shows the first five.
-    own = {
-        "Name": monitor.name or "",
-        "Method": describe(trainer, [type(method).__name__ for method in methods_of(trainer)]),
-        "Score": getattr(monitor.score, "name", monitor.score) or "default",
-        "Gate": _gate(aims),
-        "Temperature": aims.temperature,
-    }
-    headline = list(dict.fromkeys(metric for task in tasks for metric in task.headline))
-    ungated = list(dict.fromkeys(metric for task in tasks for metric in task.ungated))
-    dashboard.lay_out(trainer.loggers, dict(trainer.lightning_module.hparams) | own, headline, ungated)
+def declare_columns(trainer: Trainer) -> None:
+    """Before Lightning logs any hyperparameters."""
+    dashboard.declare_columns(trainer.loggers, dict(trainer.lightning_module.hparams))
 
 
-def _gate(aims: Aims) -> str:
-    if aims.deferral_cost is not None:
-        return f"cost {aims.deferral_cost:g}"
-    return f"risk {aims.max_risk:g}" if aims.max_risk else f"defer {aims.share:g}"
+def lay_out_charts(trainer: Trainer, finding: Finding) -> None:
+    """Once the task is known, so that no chart stays blank."""
+    validates = bool(trainer.limit_val_batches and each_loader(internals.fit_loaders(trainer, "val")))
+    has_members = any(method.role == "ensemble" for method in methods_of(trainer))
+    dashboard.lay_out(trainer.loggers, task_for(finding.adapter).ungated if validates else (), has_members)
 
 
 def publish(
@@ -67,3 +55,5 @@ def publish(
     for number, each in enumerate(results if report else ()):
         stage = each.summary["stage"]
         dashboard.publish(trainer.loggers, each, f"{stage}_{number}" if several else stage, each.summary["step"])
+    if results[0].summary["stage"] == "test":
+        dashboard.add_row(trainer.loggers, results[0], dict(trainer.lightning_module.hparams))

@@ -15,9 +15,10 @@ from humble_lightning.cli.runs import Run
 from humble_lightning.core.digests import digest
 from humble_lightning.data.splits import Splits
 from humble_lightning.errors import HumbleError, check_choice, check_count
-from humble_lightning.evaluation.results import write_json
+from humble_lightning.evaluation.results import Results, write_json
 from humble_lightning.files import atomic, check_version, local
-from humble_lightning.report.figures.learning import learning_curves
+from humble_lightning.report.figures import as_png, learning
+from humble_lightning.report.page import write_report
 from humble_lightning.selection import select
 from humble_lightning.selection.strategy import Strategy
 from humble_lightning.trainer.sources import Sources
@@ -56,9 +57,14 @@ def main(command: str, arguments: Sequence[str]) -> None:
             rounds.append({"labels": len(labelled), "chosen": chosen.tolist()} | estimate._asdict())
             write_json(folder / STATE, state)
             print(f"{by}, {len(labelled)} labels: {metric} {estimate.value:.4f}", flush=True)
+    last = Results.load(folder / options.by / str(state["curves"][options.by][-1]["labels"]) / "results.json")
+    last.summary["learning"] = {name: state[name] for name in ("curves", "metric")}
+    curves = learning(last)
+    assert curves is not None
     with atomic(folder / "learning.png") as scratch:
-        learning_curves(state["curves"], state["metric"]).savefig(scratch, format="png", dpi=150)
-    print(f"The curves: {folder / 'learning.png'}")
+        scratch.write_bytes(as_png(curves))
+    write_report(last, folder / "report.html", f"The last round of choosing by {options.by}")
+    print(f"The curves: {folder / 'learning.png'}, and in {folder / 'report.html'}")
 
 
 def _parse(arguments: Sequence[str]) -> tuple[Any, list[str]]:
@@ -122,6 +128,7 @@ def _fit_and_test(arguments: Sequence[str], labelled: list[int], folder: Path) -
     run.datamodule.train_dataloader = functools.partial(_only, whole, labelled)
     run.launch()
     run.trainer.test(run.model, datamodule=run.datamodule, verbose=False)
+    run.monitor.results[0].save(folder)  # in one known place, however often the round was begun
     return run
 
 

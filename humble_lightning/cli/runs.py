@@ -29,7 +29,7 @@ from humble_lightning.data.unlabelled import unlabelled
 from humble_lightning.errors import HumbleError
 from humble_lightning.files import claimed, harmless_objects, is_remote, local, writable
 from humble_lightning.models.learner import Learner
-from humble_lightning.report.tables import print_results
+from humble_lightning.report.terminal import print_answer
 from humble_lightning.trainer.annotations import lenient_annotations
 
 #: The monitor's settings that choose what is tested and shown, and leave the Predictor as it is.
@@ -49,7 +49,8 @@ def main(command: str, arguments: Sequence[str]) -> None:
     elif command == "predict":
         console.print(f"Predictions: {', '.join(map(str, run.writer.paths))}")
     elif run.monitor.folder is not None:
-        print_results(run.monitor.results, Console())
+        for results in run.monitor.results:
+            print_answer([results], Console())
         saved = (run.monitor.folder / "predictor.pt").exists()
         console.print(f"{'Results, report and predictor.pt' if saved else 'Results and report'}: {run.monitor.folder}")
         if command == "calibrate" and run.settings.output:

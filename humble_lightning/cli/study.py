@@ -26,7 +26,7 @@ from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation.results import SUMMARY, Results
 from humble_lightning.files import atomic, local, writable
 from humble_lightning.report.page import write_report
-from humble_lightning.report.tables import print_results
+from humble_lightning.report.terminal import print_answer
 
 FINAL_CHECKPOINT = "final.ckpt"
 #: The monitor's settings that can change a fit.
@@ -208,7 +208,7 @@ def _report(jobs: list[Job], title: str, output: Path, console: Console) -> None
     key = digest([title, [job.test_folder.name for job in jobs]])[:8]
     report = output / f"report-{key}.html"
     write_report(runs, report, title)
-    print_results(runs, console)
+    print_answer(runs, console)
     print_warnings(runs, console)
     console.print(f"Report: {report}", soft_wrap=True)
     console.print(f"Dashboard: {_tensorboard_command()} --logdir {output}", soft_wrap=True)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from humble_lightning.core.trees import Rows
-from humble_lightning.metrics.intervals import Estimate
+from humble_lightning.metrics.intervals import Estimate, mean_estimate
 from humble_lightning.metrics.shares import design_effect, share_estimate
 
 #: A part fares much worse if its figure is shown to be this many times the rest's, and this far above it.
@@ -39,13 +39,15 @@ def shares_of(rows: Rows) -> dict[str, Share]:
 
 def by_part(rows: Rows, parts: Tensor, names: Sequence[str]) -> list[dict[str, Any]]:
     """The ``name``, ``rows`` and ``metrics`` of each part that has rows. ``parts`` indexes ``names``."""
-    columns: Rows = {name: rows[name] for name in ("deferred", "wrong", "covered", "group") if name in rows}
+    columns: Rows = {name: rows[name] for name in ("deferred", "wrong", "covered", "group", "mse") if name in rows}
     members = parts.argsort(stable=True).split(parts.bincount(minlength=len(names)).tolist())
     found = []
     for name, chosen in zip(names, members, strict=True):
         if len(chosen):
             own = {column: values[chosen] for column, values in columns.items()}
             metrics = {metric: _estimate(share, own)._asdict() for metric, share in shares_of(own).items()}
+            if "mse" in own:
+                metrics = {"rmse": _root_mean(own)._asdict()} | metrics
             found.append({"name": name, "rows": len(chosen), "metrics": metrics})
     return found
 
@@ -76,7 +78,7 @@ def counting_groups(estimates: dict[str, Estimate], rows: Rows, done: Sequence[s
             low = value - factor * (value - low)
             high = value + factor * (high - value)
             is_share = name in ("accuracy", "missed", "interval_coverage") or name.startswith("ece")
-            is_signed = name in ("nll", "cost")
+            is_signed = name in ("nll", "cost", "overconfidence")
             widened[name] = Estimate(value, low if is_signed else max(low, 0.0), min(high, 1.0) if is_share else high)
     _, numbers, sizes = groups.unique(return_inverse=True, return_counts=True)
     answered = ~rows["deferred"]
@@ -101,6 +103,17 @@ def much_worse(parts: list[dict[str, Any]], kind: str) -> Iterator[str]:
         if found:
             more = f" {len(found) - MOST_NAMED} more fare much worse too." if len(found) > MOST_NAMED else ""
             yield " ".join(sentence for _, sentence in sorted(found)[:MOST_NAMED]) + more
+
+
+def _root_mean(rows: Rows) -> Estimate:
+    squares = rows["mse"][rows["mse"].isfinite()].double()
+    if not len(squares):
+        return Estimate()
+    value, *ends = mean_estimate(
+        len(squares), float(squares.sum()), float(squares @ squares), 0.0, float(squares.max())
+    )
+    factor = math.sqrt(design_effect(rows["mse"], rows["group"])) if "group" in rows else 1.0
+    return Estimate(*(math.sqrt(max(value + factor * (end - value), 0.0)) for end in (value, *ends)))
 
 
 def _estimate(share: Share, rows: Rows) -> Estimate:

@@ -193,6 +193,7 @@ def fit_mixture(predictor: Predictor, rows: Mixture) -> None:
         "deferral_achieved": round(achieved, 12),
         "max_risk": aims.max_risk,
         "confidence": confidence,
+        "coverage": task.conformal and task.conformal.coverage,
         "max_missed": aims.max_missed,
         "missed_confidence": aims.set_confidence,
         "guaranteed": promises(task, aims) and predictor.threshold > -math.inf,

@@ -1,6 +1,7 @@
 """Feeds test batches through every condition, and turns the scorecards into results."""
 
 import dataclasses
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +44,8 @@ class Tally:
     #: Why the saved Predictor would refuse some of the inputs.
     refusal: str | None = None
     slice_names: dict[int, str] = field(default_factory=dict)
+    #: What the Predictor took for the clean rows.
+    seconds: float = 0.0
 
     def merge(self, other: Tally) -> None:
         """Adds another process's."""
@@ -50,6 +53,7 @@ class Tally:
             self.cards[name].merge(card)
         self.gallery.merge(other.gallery)
         self.masked += other.masked
+        self.seconds += other.seconds
         self.slice_names |= other.slice_names
         self.refusal = self.refusal or other.refusal
 
@@ -94,7 +98,10 @@ class Evaluator:
 
     def _measure(self, batch: Batch, positions: Tensor) -> None:
         predictor = self.predictor
+        start = time.perf_counter()
         clean = predictor.observe(batch.inputs)
+        next(iter(clean.values())).flatten()[:1].cpu()  # waits for the device
+        self._tally.seconds += time.perf_counter() - start
         batch = dataclasses.replace(batch, target=predictor.task.targets(batch.target, clean))
         clean = batch.select(clean)
         known = {"target": batch.select(batch.target), "position": positions, "fingerprint": batch.fingerprints()}
@@ -159,7 +166,10 @@ class Evaluator:
             "draws": predictor.draws.count,
             "score": predictor.score_name,
             "threshold": predictor.threshold,
-            "novelty": predictor.aims.novelty and vars(predictor.aims.novelty),
+            "novelty": predictor.detector
+            and vars(predictor.aims.novelty) | {"threshold": predictor.detector.threshold},
+            "methods": predictor.info.get("methods", []),
+            "seconds": about.get("seconds", {}) | {"row": tally.seconds / len(clean["score"])},
             "diagnostics": predictor.info.get("diagnostics", {}),
             "temperature": getattr(task, "temperature", None),
             "calibration": predictor.info.get("calibration"),

@@ -53,6 +53,7 @@ class FitRecord:
         classes: The names of the training set's classes, in the order of their indices.
         from_version_1: Whether its fingerprints still hold the padding of sequences.
         groups: Those of the training rows, where they have any.
+        seconds: How long the fit has trained.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class FitRecord:
         classes: list[str] | None = None,
         from_version_1: bool = False,
         groups: list[int] | None = None,
+        seconds: float = 0.0,
     ) -> None:
         empty = torch.empty(0, dtype=torch.int64)
         self.training = empty if training is None else training.cpu()
@@ -71,6 +73,7 @@ class FitRecord:
         self.classes = classes
         self.from_version_1 = from_version_1
         self.groups = set(groups or ())
+        self.seconds = seconds
 
     def arguments(self) -> dict[str, Any]:
         """What rebuilds it."""

@@ -130,6 +130,23 @@ class Missed(Rate):
         self._add(~label_set.gather(1, class_indices(target, label_set)[:, None]))
 
 
+class Overconfidence(Mean):
+    """The mean top probability minus the accuracy. Below 0, the model is too modest.
+
+    >>> Overconfidence()(torch.tensor([[0.75, 0.25], [0.75, 0.25]]), torch.tensor([0, 1]))
+    tensor(0.2500)
+    """
+
+    higher_is_better = None
+    plausible = (-1.0, 1.0)
+
+    def update(self, probs: Tensor, target: Tensor) -> None:
+        """Adds probabilities of shape ``(rows, classes)`` and classes of shape ``(rows,)``."""
+        probs, target = checked(probs, target)
+        confidence, label = probs.max(1)
+        self._add(confidence - (label == target).to(confidence))
+
+
 class Cost(Mean):
     """The mean of each row's cost."""
 

@@ -51,6 +51,10 @@ class Difference:
             return f"{lower} is lower, over seeds"
         return f"{lower} is lower, for these checkpoints"
 
+    def reversed(self) -> Difference:
+        """Returns ``second`` minus ``first``."""
+        return Difference(self.second, self.first, self.metric, -self.value, -self.high, -self.low, self.speaks_of)
+
     def as_dict(self) -> dict[str, Any]:
         """Returns the fields and the verdict as plain values."""
         return asdict(self) | {"verdict": self.verdict}
@@ -66,14 +70,32 @@ def check_same_data(runs: Sequence[Results]) -> None:
             )
 
 
-def differences(section: Section) -> list[Difference]:
-    """Returns a Difference for each compared metric and pair of recipes, with Bonferroni's correction over pairs."""
-    pairs = list(itertools.combinations(_groups(section), 2))
-    return [
-        _difference(first, second, metric, ALPHA / len(pairs))
-        for metric in _compared_metrics(section)
-        for first, second in pairs
-    ]
+def differences(section: Section, metrics: Sequence[str] | None = None) -> list[Difference]:
+    """Returns a Difference for each metric and pair of recipes, with Bonferroni's correction over pairs."""
+    groups = _named_groups(section)
+    found = []
+    for metric in metrics or _compared_metrics(section):
+        sides = {name: _linearised(group, metric) for name, group in groups.items()}
+        pairs = list(itertools.combinations(sides, 2))
+        for first, second in pairs:
+            interval = paired_interval(sides[first], sides[second], ALPHA / len(pairs), metric in wording.RATES)
+            speaks_of = "methods" if min(len(sides[first]), len(sides[second])) > 1 else "checkpoints"
+            found.append(Difference(first, second, metric, *interval, speaks_of))
+    return found
+
+
+def deciding_metric(section: Section) -> str:
+    """The one by which a run is called best. An attacker moves the deferral too, so there it is not the risk."""
+    compared = _compared_metrics(section)
+    wanted = "risk" if section.threat in ("clean", "shift") else "wrong_answered"
+    return wanted if wanted in compared else compared[0]
+
+
+def mean_values(section: Section, metric: str) -> dict[str, float]:
+    """Each recipe's mean over its seeds, by the name that its differences bear."""
+    return {
+        name: float(_over_seeds(_linearised(group, metric))[0].mean()) for name, group in _named_groups(section).items()
+    }
 
 
 def paired_interval(
@@ -123,7 +145,7 @@ def influence_of(rows: dict[str, Tensor], metric: str) -> Linearised:
 
     Args:
         rows: A condition's columns, each of shape ``(rows,)``.
-        metric: ``risk``, ``wrong_answered``, ``deferral``, or a column whose mean is taken without its NaN rows.
+        metric: ``risk``, ``wrong_answered``, ``deferral``, ``passed``, or a column, averaged without its NaN rows.
 
     Returns:
         The value, and the influences of shape ``(rows,)``; where rows have groups, of each group.
@@ -133,6 +155,8 @@ def influence_of(rows: dict[str, Tensor], metric: str) -> Linearised:
         numerator = rows["wrong"].double() * answered
     elif metric == "deferral":
         numerator = rows["deferred"].double()
+    elif metric == "passed":
+        numerator = answered.double()
     else:
         numerator = rows[metric].double()
     counted = answered if metric == "risk" else ~numerator.isnan()
@@ -156,7 +180,7 @@ def _over_seeds(side: Sequence[Linearised]) -> tuple[Tensor, Tensor]:
 def _compared_metrics(section: Section) -> list[str]:
     """By what the rows hold. Without a squared error, a row's ``error`` is a loss between 0 and 1."""
     if section.threat == "ood":
-        return ["deferral"]
+        return ["passed"]  # the complement of deferral, so that lower is better
     if section.threat == "worst":
         return ["risk", "wrong_answered"]
     results, name = section.runs[0]
@@ -184,20 +208,13 @@ def _differ_in_seed_alone(first: Results, second: Results) -> bool:
     return first.summary.get("seed") != second.summary.get("seed")
 
 
-def _difference(first: Group, second: Group, metric: str, alpha: float) -> Difference:
-    def linearised(group: Group) -> list[Linearised]:
-        return [influence_of(results.rows[name], metric) for results, name in group]
-
-    value, low, high = paired_interval(linearised(first), linearised(second), alpha, metric in wording.RATES)
-    speaks_of = "methods" if len(first) > 1 and len(second) > 1 else "checkpoints"
-    if metric == "deferral":
-        # Of unfamiliar inputs, where more is better. Its complement keeps lower as better.
-        return Difference(_group_name(first), _group_name(second), "passed", -value, -high, -low, speaks_of)
-    return Difference(_group_name(first), _group_name(second), metric, value, low, high, speaks_of)
+def _linearised(group: Group, metric: str) -> list[Linearised]:
+    return [influence_of(results.rows[name], metric) for results, name in group]
 
 
-def _group_name(group: Group) -> str:
-    results, _ = group[0]
-    if len(group) == 1:
-        return results.name
-    return f"{results.name} ({len(group)} seeds)"
+def _named_groups(section: Section) -> dict[str, Group]:
+    named: dict[str, Group] = {}
+    for group in _groups(section):
+        name = group[0][0].name + (f" ({len(group)} seeds)" if len(group) > 1 else "")
+        named[f"{name} (run {len(named) + 1})" if name in named else name] = group
+    return named

@@ -11,37 +11,72 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from humble_lightning.evaluation.results import Results
 from humble_lightning.report import wording
+from humble_lightning.report.answer import answer, findings
+from humble_lightning.report.verdicts import description
 
-# TensorBoard takes the columns of all runs from one of them, so every run names these, with or without attacks.
-THREAT_COLUMNS = ("test_worst/wrong_answered", "test_transfer/risk", "test_pgd/risk", "test_ood/auroc")
-ANY_MEMBER = r"(member_\d+/)?"
+# TensorBoard takes the columns of all runs from one of them, and shows the first five. So every run names the same.
+COLUMNS = ("test_clean/deferral", "test_clean/risk", "test_clean/ece", "test_clean/nll", "test_worst/wrong_answered")
+#: Capitals sort before the module's own hyperparameters.
+SETTINGS = ("Name", "Method", "Gate", "Threshold", "Temperature")
+#: Within a log folder, the run that holds a test's row of hyperparameters.
+ROW_FOLDER = "tested"
 
 #: A logger of ``lightning.pytorch`` or of ``pytorch_lightning``, whose classes have no common base.
 type Logger = Any
 
 
 @rank_zero_only
-def lay_out(
-    loggers: Sequence[Logger], settings: dict[str, Any], headline: Sequence[str], ungated: Sequence[str]
-) -> None:
-    """Gives each TensorBoard logger its custom charts and its table of hyperparameters.
-
-    Call it before Lightning logs its own hyperparameters, since TensorBoard reads only a run's first.
-
-    Args:
-        loggers: The Trainer's loggers. Those of other kinds are left alone.
-        settings: The hyperparameters.
-        headline: The metrics to chart under each test condition, and to show beside the hyperparameters.
-        ungated: The metrics that need no gate, which are charted while training.
-    """
-    columns = [*(f"test_clean/{metric}" for metric in headline), *THREAT_COLUMNS]
-    plain_settings = {name: _plain(value) for name, value in settings.items()}
+def declare_columns(loggers: Sequence[Logger], hyperparameters: dict[str, Any]) -> None:
+    """Names the columns of TensorBoard's table, and adds no row. It must come before Lightning names others."""
     for logger in filter(_is_tensorboard, loggers):
-        from torch.utils.tensorboard.summary import hparams
+        columns, _, _ = _table(hyperparameters | dict.fromkeys(SETTINGS, ""))
+        logger.experiment._get_file_writer().add_summary(columns)  # opens it again after a fit
 
-        logger.experiment.add_custom_scalars(_charts(headline, ungated))
-        for summary in hparams(plain_settings, dict.fromkeys(columns, 0)):
-            logger.experiment.file_writer.add_summary(summary)
+
+def add_row(loggers: Sequence[Logger], results: Results, hyperparameters: dict[str, Any]) -> None:
+    """In a run of its own, since TensorBoard reads only a run's first hyperparameters."""
+    summary = results.summary
+    fitted = summary["calibration"] or {}
+    gate = (
+        f"risk {fitted['max_risk']:g}" if fitted.get("max_risk") else f"defer {fitted.get('deferral_achieved', 0):.3g}"
+    )
+    temperature = "none" if summary["temperature"] is None else f"{summary['temperature']:.3g}"
+    values = (results.name, description(results), gate, wording.threshold(summary), temperature)
+    scalars = results.scalars("test")
+    for logger in filter(_is_tensorboard, loggers):
+        with _writer(logger, ROW_FOLDER) as writer:
+            for part in _table(hyperparameters | dict(zip(SETTINGS, values, strict=True))):
+                writer.file_writer.add_summary(part)
+            for tag in scalars.keys() & COLUMNS:
+                writer.add_scalar(tag, scalars[tag], summary["step"])
+
+
+@rank_zero_only
+def lay_out(loggers: Sequence[Logger], validated: Sequence[str], has_members: bool) -> None:
+    """Gives each TensorBoard logger its charts of a fit, in which these metrics are ``validated``."""
+
+    def charts(prefix: str) -> dict[str, list[Any]]:
+        return {
+            wording.metric_name(name): ["Multiline", [f"{prefix}val_clean/{name}($|/)"]] for name in reversed(validated)
+        }
+
+    layout = {"The whole ensemble while training": charts("ensemble/")} if has_members else {}
+    layout["Each member while training" if has_members else "The network while training"] = charts("")
+    for logger in filter(_is_tensorboard, loggers) if validated else ():
+        logger.experiment.add_custom_scalars(layout)
+
+
+@rank_zero_only
+def log_member(loggers: Sequence[Logger], member: int, logs: Sequence[tuple[dict[str, float], int | None]]) -> None:
+    """As ``member_k/...``; and in TensorBoard as a run too, which has a colour of its own on member 0's charts."""
+    for logger in loggers:
+        for metrics, step in logs:
+            logger.log_metrics({f"member_{member}/{name}": value for name, value in metrics.items()}, step)
+        if _is_tensorboard(logger) and logs:
+            with _writer(logger, f"member_{member}") as writer:
+                for metrics, step in logs:
+                    for name, value in metrics.items():
+                        writer.add_scalar(name, value, step)
 
 
 def publish(loggers: Sequence[Logger], results: Results, stage: str, step: int) -> None:
@@ -66,22 +101,14 @@ def _is_tensorboard(logger: Logger) -> bool:
     return any(base.__name__ == "TensorBoardLogger" for base in type(logger).__mro__)
 
 
-def _charts(headline: Sequence[str], ungated: Sequence[str]) -> dict[str, dict[str, Any]]:
-    def chart(*tag_patterns: str) -> list[Any]:
-        return ["Multiline", list(tag_patterns)]
+def _writer(logger: Logger, folder: str) -> Any:
+    return type(logger.experiment)(f"{logger.log_dir}/{folder}")
 
-    return {
-        "Calibration while training": {
-            wording.metric_name(metric): chart(f"{ANY_MEMBER}val_clean/{metric}($|/)") for metric in ungated
-        },
-        "Losses, of every member": {
-            "Training": chart(f"{ANY_MEMBER}train.*loss"),
-            "Validation": chart(f"{ANY_MEMBER}val[_/i].*loss", f"{ANY_MEMBER}val[_/]loss"),
-        },
-        "Test, under each condition": {
-            wording.metric_name(metric): chart(f"test_[^/]+/{metric}($|/)") for metric in headline
-        },
-    }
+
+def _table(settings: dict[str, Any]) -> tuple[Any, Any, Any]:
+    from torch.utils.tensorboard.summary import hparams
+
+    return hparams({name: _plain(value) for name, value in settings.items()}, dict.fromkeys(COLUMNS, 0))
 
 
 def _plain(value: Any) -> bool | int | float | str:
@@ -100,9 +127,12 @@ def _add_images(writer: Any, figures: dict[str, Path], stage: str, step: int) ->
 
 
 def _checks_text(results: Results) -> str:
-    paragraphs = [wording.adapter_sentence(results.summary), wording.gate_sentence(results.summary), *results.warnings]
-    if not results.warnings and not wording.is_unchecked(results.summary):
-        paragraphs.append("No check found a fault.")
+    paragraphs = [f"{topic}: {text}" for topic, text in answer(results)]
+    paragraphs += [
+        *findings(results),
+        wording.adapter_sentence(results.summary),
+        wording.gate_sentence(results.summary),
+    ]
     return "\n\n".join(_escape_markdown(paragraph) for paragraph in paragraphs if paragraph)
 
 

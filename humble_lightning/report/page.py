@@ -1,17 +1,23 @@
 """One self-contained HTML report, and the same numbers as JSON."""
 
 import base64
+import hashlib
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
+from PIL import Image
 
 from humble_lightning.evaluation.results import Results, write_json
 from humble_lightning.files import atomic
 from humble_lightning.report import wording
+from humble_lightning.report.answer import answer, findings
 from humble_lightning.report.comparison import differences
 from humble_lightning.report.figures import GALLERIES, all_figures, as_png
-from humble_lightning.report.tables import breakdowns, sections
+from humble_lightning.report.tables import breakdowns, by_condition, diagnostics, sections
+from humble_lightning.report.tradeoff import tradeoff
+from humble_lightning.report.verdicts import costs, description, study_answer, verdict
 
 FORMAT = "humble-lightning report"
 VERSION = 1
@@ -59,26 +65,47 @@ def write_run_report(results: Results) -> dict[str, Path]:
 def _write_page(runs: Sequence[Results], images: Sequence[Images], path: Path, title: str) -> None:
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    environment.filters["metric_name"] = wording.metric_name
+    style, script = (Path(__file__).with_suffix(ending).read_text(encoding="utf-8") for ending in (".css", ".js"))
     meanings = dict.fromkeys(results.summary.get("wrong_means") for results in runs)
+    functions = (
+        answer,
+        findings,
+        study_answer,
+        verdict,
+        description,
+        costs,
+        tradeoff,
+        breakdowns,
+        by_condition,
+        diagnostics,
+    )
     page = environment.get_template("page.html").render(
+        {function.__name__: function for function in functions},
         title=title,
         runs=runs,
-        images=images,
+        images=[{name: _compact(name, image) for name, image in each.items()} for each in images],
         sections=sections(runs),
         wrong_means=[sentence for sentence in meanings if sentence],
-        warnings=[(results.name, warning) for results in runs for warning in _warnings(results)],
         wording=wording,
-        differences=differences,
-        breakdowns=breakdowns,
+        galleries=list(GALLERIES),
+        style=style,
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     with atomic(path) as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
+        scratch.write_text(page, encoding="utf-8", errors="backslashreplace", newline="")
 
 
-def _warnings(results: Results) -> list[str]:
-    if wording.is_unchecked(results.summary):
-        return [wording.NOT_CHECKED, *results.warnings]
-    return results.warnings
+def _compact(name: str, png: bytes) -> bytes:
+    """As WebP, at about a quarter of the size. A chart has few colours, and photos bear some loss."""
+    image = Image.open(io.BytesIO(png)).convert("RGB")
+    file = io.BytesIO()
+    if name in GALLERIES:
+        image.save(file, "WEBP", quality=70)
+    else:
+        image.quantize(48, Image.Quantize.MAXCOVERAGE).save(file, "WEBP", lossless=True)
+    return file.getvalue()
 
 
 def _drawn(results: Results) -> Images:

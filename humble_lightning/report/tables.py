@@ -18,10 +18,11 @@ from humble_lightning.report import wording
 #: For the threats whose metrics are the same in every task. The others show the run's own headline.
 THREAT_HEADLINES = {"ood": ("auroc", "fpr95", "deferral"), "worst": ("deferral", "risk", "wrong_answered")}
 HEADING_WIDTH = 9
-MOST_PRINTED_PARTS = 12
 
 #: A value and its interval, as text.
 type Cell = tuple[str, str]
+#: The rows of a table, each as its name and its cells.
+type Lines = list[tuple[str, list[Cell]]]
 
 
 @dataclass
@@ -58,6 +59,16 @@ class Section:
         """Returns for each run its name, and a cell for each metric. That of a metric which it lacks is empty."""
         return [(results.name, [_cell(results, name, metric) for metric in metrics]) for results, name in self.runs]
 
+    def by_metric(self) -> list[tuple[str, list[Cell]]]:
+        """Returns for each of the first run's metrics its name and meaning, and its one cell."""
+        results, name = self.runs[0]
+        metrics = [*self.headline_metrics(), *self.other_metrics()]
+        return [(wording.explained(metric), [_cell(results, name, metric)]) for metric in metrics]
+
+    def absent(self, runs: Sequence[Results]) -> list[str]:
+        """Returns the names of those runs that are not in it."""
+        return [run.name for run in runs if not any(run is own for own, _ in self.runs)]
+
     def _measured(self) -> list[str]:
         metrics = (metric for results, name in self.runs for metric in results.conditions[name]["metrics"])
         return list(dict.fromkeys(metrics))
@@ -79,14 +90,33 @@ def sections(runs: Sequence[Results]) -> list[Section]:
     return sorted(found.values(), key=_section_order)
 
 
-def breakdowns(results: Results) -> Iterator[tuple[str, list[str], list[tuple[str, int, list[Cell]]]]]:
-    """For the classes and for the slices: a heading, the metrics, and each one's name, count and cells."""
+def by_condition(parts: Sequence[Section]) -> tuple[list[str], Lines]:
+    """One run's headline metrics, and a line for each of its conditions."""
+    metrics = parts[0].headline_metrics()
+    return metrics, [(part.title, part.cells(metrics)[0][1]) for part in parts]
+
+
+def breakdowns(results: Results) -> Iterator[tuple[str, list[str], Lines]]:
+    """For the classes and for the slices: a heading, the metrics, and a line for each."""
     clean = results.conditions["clean"]
     for key, heading in (("classes", results.summary.get("part_name", "class").capitalize()), ("slices", "Slice")):
         if parts := clean.get(key):
             metrics = list(parts[0]["metrics"])
-            cells = [[_as_cell(name, as_estimate(part["metrics"][name])) for name in metrics] for part in parts]
-            yield heading, metrics, [(part["name"], part["rows"], own) for part, own in zip(parts, cells, strict=True)]
+            lines = []
+            for part in parts:
+                cells = [_as_cell(name, as_estimate(part["metrics"][name])) for name in metrics]
+                lines.append((part["name"], [(f"{part['rows']:,}", ""), *cells]))
+            yield heading, ["count", *metrics], lines
+
+
+def diagnostics(results: Results) -> tuple[list[str], Lines]:
+    """The figures on a sampler's health, and a line for each sampler."""
+    found: dict[str, dict[str, Cell]] = {}
+    for key, value in results.summary["diagnostics"].items():
+        sampler, _, metric = key.rpartition("/")
+        found.setdefault(sampler, {})[metric] = ("undefined" if value is None else f"{float(value):.3g}", "")
+    metrics = list(dict.fromkeys(metric for own in found.values() for metric in own))
+    return metrics, [(name, [own.get(metric, ("", "")) for metric in metrics]) for name, own in found.items()]
 
 
 def _section_order(section: Section) -> tuple[int, bool, float]:
@@ -132,13 +162,6 @@ def print_results(runs: Sequence[Results], console: Console) -> None:
             if part.threat == "ood":
                 text += f"AUROC {results.estimate(name, 'auroc').value:.3f}"
             console.print(Text(text), soft_wrap=True)
-    for heading, metrics, lines in breakdowns(runs[0]) if len(runs) == 1 else ():
-        if len(lines) <= MOST_PRINTED_PARTS:
-            table = [[heading, "Count", *map(wording.heading, metrics)]]
-            table += [[f"  {name}", f"{count:,}", *(value for value, _ in cells)] for name, count, cells in lines]
-            widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
-            for number, line in enumerate(table):
-                console.print(Text(_aligned(line, widths), "" if number else "bold cyan"), soft_wrap=True)
     console.print()
 
 

@@ -6,6 +6,8 @@ A metric or threat that is not listed here is still shown: under its own name, a
 import math
 from typing import Any, Protocol
 
+from humble_lightning.metrics.intervals import Estimate
+
 #: Names for readers, in the order of the tables' columns.
 METRICS = {
     "accuracy": "Accuracy",
@@ -40,12 +42,15 @@ METRICS = {
     "fpr95": "FPR at 95%",
     "agreement": "Agreement",
     "total_variation": "Total variation",
+    "overconfidence": "Overconfidence",
+    "r_hat": "R-hat",
     "error": "Error",
     "passed": "Not deferred",
     "mse": "Squared error",
 }
 #: The metrics that are shown as percentages.
 RATES = {
+    "overconfidence",
     "agreement",
     "unfamiliar",
     "accuracy",
@@ -85,6 +90,55 @@ EXPLANATIONS = {
     "ood": "Inputs from other data, which should be deferred. FPR is the share that pass when 95% of clean ones do.",
     "shift": "Corrupted images. Severity runs from 1 to 5.",
 }
+TERMS = {
+    "accuracy": "the share that would be right if all were answered.",
+    "deferral": "the share handed to a person.",
+    "risk": "the share of the answered cases that is wrong.",
+    "wrong_answered": "the share of all cases that gets a wrong answer. Compare this under attack.",
+    "ece": "how far the stated confidence is from the share that is right, on average.",
+    "ece_equal_mass": "ECE over bins that hold equally many cases.",
+    "ece_classwise": "ECE of each class's probability.",
+    "overconfidence": "mean confidence minus accuracy. Below 0 it is too modest.",
+    "nll": "how surprised it is by the truth. Lower is better.",
+    "brier": "the squared error of its probabilities.",
+    "aurc": "the mean risk over all deferral rates.",
+    "auroc": "how often it ranks a positive case above a negative one. 0.5 is chance.",
+    "error_auroc": "how often a wrong label has less confidence than a right one.",
+    "fpr95": "the share of unfamiliar inputs that pass when 95% of familiar ones do.",
+    "unfamiliar": "the share flagged as unlike the training data.",
+    "misses": "the share of its cases that gets a wrong answer.",
+    "missed": "the share of what is to be found that is not flagged.",
+    "group_risk": "the risk if every group weighs the same.",
+    "set_coverage": "how often its set of labels, or its range, holds the truth.",
+    "set_size": "how many labels a set holds.",
+    "dice": "the overlap of prediction and truth, from 0 to 1. Also called F1.",
+    "iou": "their intersection over their union.",
+    "macro_f1": "the overlap of prediction and truth, as a mean over classes.",
+    "rmse": "the typical error, in the target's units.",
+    "answered_rmse": "the same, among the answered cases.",
+    "interval_coverage": "how often the predicted range holds the truth.",
+    "interval_width": "how wide that range is.",
+    "acceptance": "the share of moves that were kept, best near 0.8.",
+    "divergences": "moves that broke down, best 0.",
+    "r_hat": "near 1 if the chains agree, and bad above 1.1.",
+    "effective_samples": "how many independent samples the draws are worth.",
+}
+INTERVALS = (
+    "Brackets and small figures are 95% intervals: how far a figure could move with other cases of the same kind."
+)
+CAPTIONS = {
+    "reliability": "Points on the diagonal mean that its confidence can be taken at its word. Below, it is too sure.",
+    "risk_coverage": "The fewer cases it answers, the smaller the error should be.",
+    "scores": "The gate hands over the cases with the highest scores.",
+    "uncertainty_split": "More training data reduces the doubt that goes upwards, and not that which goes right.",
+    "risk_by_epsilon": "Epsilon is how far the attacker may change each input.",
+    "shift": "Deferral should rise as the images get worse.",
+    "confusions": "Numbers off the diagonal are wrong answers, except in the last column.",
+    "residuals": "A slope or a funnel shows where it is biased or less exact.",
+    "novelty": "The further apart the curves, the better it notices other data.",
+    "learning": "Choosing well pays where its line is above that of random choice, or for an error below it.",
+}
+EMPTY_GALLERIES = {"deferred": "No image was deferred.", "confidently_wrong": "No answered image was wrong."}
 NORMS = {"linf": "L∞", "l2": "L2"}
 NOT_CHECKED = "What was measured was not checked against the project's own step."
 
@@ -139,6 +193,28 @@ def interval(metric: str, estimate: Interval) -> str:
     if math.isnan(estimate.low):
         return ""
     return f"{number(metric, estimate.low)} to {number(metric, estimate.high)}"
+
+
+def with_unit(metric: str, value: float) -> str:
+    """Returns a value as it stands in a sentence."""
+    return number(metric, value) + "%" * (metric in RATES and not math.isnan(value))
+
+
+def stated(metric: str, estimate: Estimate) -> str:
+    """Returns a value as it stands in a sentence, with its interval in brackets."""
+    ends = interval(metric, estimate)
+    return with_unit(metric, estimate.value) + (f" ({ends})" if ends else "")
+
+
+def explained(metric: str) -> str:
+    """Returns a metric's heading, with its meaning where that is known."""
+    return f"{heading(metric)}: {TERMS[metric]}" if metric in TERMS else heading(metric)
+
+
+def threshold(summary: dict[str, Any]) -> str:
+    """Returns the gate's threshold."""
+    value = float(summary["threshold"])
+    return {math.inf: "none, so that it answers all", -math.inf: "below every score"}.get(value, f"{value:.4g}")
 
 
 def counts_in_255ths(settings: dict[str, Any]) -> bool:
@@ -204,21 +280,14 @@ def adapter_sentence(summary: dict[str, Any]) -> str:
 
 
 def gate_sentence(summary: dict[str, Any]) -> str:
-    """Returns a run's draws, score and gate, and what the gate promises."""
+    """Returns a run's draws, score and gate."""
     calibration = summary["calibration"] or {}
     draws = "1 draw" if summary["draws"] == 1 else f"{summary['draws']} draws"
-    parts = [f"{draws}, score {summary['score']}"]
+    parts = [f"{draws}, score {summary['score']}, threshold {threshold(summary)}"]
     if calibration:
         parts.append(f"gate defers {calibration['deferral_achieved']:.1%} of {calibration['rows']:,} calibration rows")
     if calibration.get("groups"):
         parts[-1] += f" in {calibration['groups']:,} groups, which weigh the same in any promise"
     if summary["temperature"] is not None:
         parts.append(f"temperature {summary['temperature']:.2f}")
-    if calibration.get("max_risk") and calibration["guaranteed"]:
-        promise = f"risk at most {calibration['max_risk']:.2%} with {calibration['confidence']:.0%} confidence"
-        parts.append(f"{promise}, for data like the calibration rows and not under attack")
-    if calibration.get("max_missed") and calibration["guaranteed"]:
-        confidence = calibration["missed_confidence"]
-        how = f"with {confidence:.0%} confidence" if confidence else "on average over calibrations"
-        parts.append(f"sets miss at most {calibration['max_missed']:.2%} {how}, for data like the calibration rows")
     return "; ".join(parts) + "."

@@ -20,7 +20,7 @@ SHARE_ERRORS = 5
 def measures(prediction: Prediction, target: Tensor, costs: Costs | None, missing: str | None) -> Measures:
     """The metrics of one label a row, of its sets and of its costs."""
     from humble_lightning import metrics
-    from humble_lightning.metrics.classification import Cost, Missed
+    from humble_lightning.metrics.classification import Cost, Missed, Overconfidence
 
     probs = prediction.probs
     log_loss = functools.partial(metrics.NegativeLogLikelihood, log=True)
@@ -30,6 +30,7 @@ def measures(prediction: Prediction, target: Tensor, costs: Costs | None, missin
         "nll": (log_loss, prediction.log_probs, target),
         "brier": (metrics.BrierScore, probs, target),
         "ece": (metrics.ExpectedCalibrationError, probs, target),
+        "overconfidence": (Overconfidence, probs, target),
         "ece_equal_mass": (functools.partial(metrics.ExpectedCalibrationError, binning="mass"), probs, target),
         "ece_classwise": (classwise, probs, target),
     }

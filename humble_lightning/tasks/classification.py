@@ -68,7 +68,7 @@ class Classification(Task):
     scores = ("confidence", "entropy", "variance", "mutual_information")
     disagreement_scores = ("variance", "mutual_information")
     likelihood = "categorical"
-    ungated = ("accuracy", "nll", "brier", "ece")
+    ungated = ("accuracy", "nll", "brier", "ece", "overconfidence")
     headline = ("accuracy", "ece", "deferral", "risk", "wrong_answered")
     error_name = "Error rate"
     watched = ("score", "label", "log_probs")

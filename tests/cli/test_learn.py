@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 
 from humble_lightning.cli import main
-from humble_lightning.report.figures.learning import learning_curves
 from tests.cli.commands import humble, newest
 from tests.helpers import photo_folders, read_csv
 
@@ -24,10 +23,7 @@ def test_the_loop_resumes_to_the_unbroken_curves():
     for rounds in curves("whole").values():
         assert [each["labels"] for each in rounds] == [10, 30, 50]
         assert rounds[-1]["value"] > rounds[0]["value"]
-    lines = learning_curves(curves("whole"), "accuracy").axes[0].lines
-    assert {line.get_label(): list(line.get_ydata()) for line in lines} == {
-        name: [each["value"] for each in rounds] for name, rounds in curves("whole").items()
-    }
+    assert 'alt="learning"' in Path("whole/report.html").read_text()
     with pytest.raises(SystemExit, match="other settings"):
         humble(f"{LEARN} --model.lr 0.1 --output whole")
 

@@ -39,7 +39,7 @@ def test_nuclei(run):
     masks = (random.random((60, 4, 4)) < 0.3).repeat(4, 1).repeat(4, 2).astype(np.uint8)
     images = (150 * masks[..., None] + random.integers(0, 100, (60, 16, 16, 3))).astype(np.uint8)
     np.savez("cells.npz", images=images, masks=masks)
-    figures = run("nuclei.py", "cells.npz", "--epochs", "8")
+    figures = run("nuclei.py", "cells.npz", "--epochs", "20")
     assert min(figures["control: dice"], figures["MC dropout: dice"]) > 0.9
     assert [Path(row["mask"]).exists() for row in read_csv("nuclei.csv")] == [True] * 12
 

@@ -16,6 +16,17 @@ class PassThrough(nn.Module):
         return x * self.scale
 
 
+class Distorted(PassThrough):
+    """Runs are compared only on the same inputs, so a worse one needs a worse network."""
+
+    def __init__(self, amount):
+        super().__init__()
+        self.amount = amount
+
+    def forward(self, x):
+        return super().forward(x) + self.amount * (1000 * x).sin()
+
+
 class Gaussian(Project):
     """Its outputs are all the means, then all the variances."""
 
@@ -52,6 +63,17 @@ def run_test(module, calibration, test, *methods, **options):
 def classified(test, calibration=None, **options):
     """Returns the results of logits and labels."""
     return run_test(Project(PassThrough()), calibration or overconfident(200), test, **options).results[0]
+
+
+def study(test, distortions, **options):
+    """Returns a run on the same logits and labels for each name in ``distortions``."""
+    calibration = overconfident(200)
+    return [
+        run_test(
+            Project(Distorted(amount)), calibration, test, name=name, output_dir=f"run_{amount}", **options
+        ).results[0]
+        for name, amount in distortions.items()
+    ]
 
 
 def regressed(test, **options):

@@ -319,7 +319,8 @@ def test_galleries_show_the_extreme_rows_with_their_own_captions(run, name):
 
 def test_saved_results_give_the_same_figures(run):
     saved = dict(figures.all_figures(Results.load(run.results.folder)))
-    assert list(saved) == list(figures.FIGURES)
+    lacking = {"novelty", "learning", "confusions" if run.y.is_floating_point() else "residuals"}
+    assert list(saved) == [name for name in figures.FIGURES if name not in lacking]
     for name, figure in saved.items():
         for axes, original in zip(figure.axes, figures.FIGURES[name](run.results).axes, strict=True):
             for line, expected in zip(axes.lines, original.lines, strict=True):
@@ -329,8 +330,8 @@ def test_saved_results_give_the_same_figures(run):
 def test_only_figures_with_data_are_drawn():
     results = classified(overconfident(30))
     results.galleries["deferred"] = []
-    assert list(dict(figures.all_figures(results))) == ["reliability", "risk_coverage", "scores"]
+    assert list(dict(figures.all_figures(results))) == ["reliability", "risk_coverage", "confusions", "scores"]
     results = regressed(gaussians(30))
     for column in ("score", "error"):
         results.rows["clean"][column] = torch.full((30,), math.nan)
-    assert list(dict(figures.all_figures(results))) == ["reliability"]
+    assert list(dict(figures.all_figures(results))) == ["reliability", "residuals"]

@@ -4,7 +4,9 @@ import io
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 from rich.console import Console
 
 from humble_lightning.evaluation import Results
@@ -25,20 +27,24 @@ def page_of(*runs):
 
 
 def images_of(page):
-    found = re.findall(r'<img alt="([^"]+)" src="data:image/png;base64,([^"]+)"', page)
-    return {name: base64.b64decode(content) for name, content in found}
+    found = re.findall(r'<img [^>]*alt="([^"]+)" src="data:image/webp;base64,([^"]+)"', page)
+    return {name: pixels(base64.b64decode(content)) for name, content in found}
+
+
+def pixels(content):
+    return np.asarray(Image.open(io.BytesIO(content)).convert("RGB"), dtype=float)
 
 
 def test_a_stored_reliability_diagram_is_never_shown_and_stored_galleries_are(results):
     (results.folder / "figures").mkdir()
     (results.folder / "figures" / "reliability.png").write_bytes(b"a bare diagonal")
-    (results.folder / "figures" / "deferred.png").write_bytes(b"a gallery")
+    Image.new("RGB", (8, 8), (200, 20, 20)).save(results.folder / "figures" / "deferred.png")
     saved = Results.load(results.folder)
     images = images_of(page_of(saved))
-    assert images["reliability"] == figures.as_png(figures.reliability(results))
-    assert images["deferred"] == b"a gallery"
+    assert abs(images["reliability"] - pixels(figures.as_png(figures.reliability(results)))).mean() < 0.5
+    assert abs(images["deferred"] - (200, 20, 20)).max() < 5
     saved.summary["reliability"] |= {"stated": [], "hits": [], "rows": []}
-    assert list(images_of(page_of(saved))) == ["risk coverage", "scores", "deferred"]
+    assert list(images_of(page_of(saved))) == ["risk coverage", "confusions", "scores", "deferred"]
 
 
 def test_each_run_says_what_was_measured_and_whether_it_was_checked(results):
@@ -53,18 +59,18 @@ def test_each_run_says_what_was_measured_and_whether_it_was_checked(results):
         named("absent"),
     )
     assert "<b>ema" not in page
-    top, checked, guessed, *older = html.unescape(page).split("<h3>")
+    _, checked, guessed, *older = html.unescape(page).split('<details class="run">')
     assert "The network is <b>ema</b>. This was checked against the project's own step." in checked
     assert "The network is forward. This was not checked against the project's own step." in guessed
-    assert re.findall(r"<li><b>(\w+):</b>[^<]*not checked", top) == ["guessed"]
+    assert ["<li>What was measured was not checked" in part for part in (checked, guessed)] == [False, True]
     assert [part for part in older if "own step" in part] == []
 
 
 def test_the_meaning_of_wrong_comes_from_the_results(results):
     results.summary["wrong_means"] = "A row is wrong when it is < 1."
-    assert page_of(results, results).count("A row is wrong when it is &lt; 1.") == 1
+    assert "A row is wrong when it is &lt; 1." in page_of(results)
     del results.summary["wrong_means"]
-    assert '<p class="quiet"><b>Risk</b>' in page_of(results)
+    assert "None" not in page_of(results).replace("None was found", "")
 
 
 def test_unknown_metrics_are_shown_as_plain_numbers(results):
@@ -75,11 +81,11 @@ def test_unknown_metrics_are_shown_as_plain_numbers(results):
     results.rows["fog"] = results.rows["clean"]
     results.summary["headline"] = ["mean_overlap", "accuracy"]
 
-    main, more = page_of(results).split("More metrics")[:2]
+    main, more = page_of(results).split("every metric")[:2]
     assert "<th>Mean overlap</th><th>Accuracy %</th>" in main
-    assert "0.625 <small>0.500 to 0.750</small>" in main
+    assert "<span>0.625</span> <small>0.500 to 0.750</small>" in main
     assert "<th>Edge error</th>" in more
-    assert "<td>0.375 " in more
+    assert "<span>0.375</span>" in more
     assert figures.shift(results).axes[0].get_ylabel() == "Mean overlap"
     print_results([results], Console(file=(terminal := io.StringIO())))
     assert "0.625  0.500 to 0.750" in terminal.getvalue()

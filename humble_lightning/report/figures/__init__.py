@@ -8,8 +8,10 @@ from matplotlib.figure import Figure
 
 from humble_lightning.evaluation.results import Results
 from humble_lightning.report.figures.galleries import GALLERIES, gallery
+from humble_lightning.report.figures.learning import learning
 from humble_lightning.report.figures.robustness import risk_by_epsilon, shift
 from humble_lightning.report.figures.style import styled
+from humble_lightning.report.figures.tasks import confusions, novelty, residuals
 from humble_lightning.report.figures.uncertainty import reliability, risk_coverage, scores, uncertainty_split
 
 __all__ = [
@@ -17,8 +19,12 @@ __all__ = [
     "GALLERIES",
     "all_figures",
     "as_png",
+    "confusions",
     "gallery",
+    "learning",
+    "novelty",
     "reliability",
+    "residuals",
     "risk_by_epsilon",
     "risk_coverage",
     "scores",
@@ -30,10 +36,14 @@ __all__ = [
 FIGURES: dict[str, Callable[[Results], Figure | None]] = {
     "reliability": reliability,
     "risk_coverage": risk_coverage,
+    "confusions": confusions,
+    "residuals": residuals,
     "scores": scores,
+    "novelty": novelty,
     "uncertainty_split": uncertainty_split,
     "risk_by_epsilon": risk_by_epsilon,
     "shift": shift,
+    "learning": learning,
 }
 
 

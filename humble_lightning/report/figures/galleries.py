@@ -1,5 +1,7 @@
 """Grids of the images that a person would want to look at."""
 
+import math
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -13,14 +15,17 @@ GALLERIES = {
     "deferred": "Deferred, most doubtful first",
     "confidently_wrong": "Wrong and answered, most confident first",
 }
-COLUMNS = 4
-ROWS = 3
+#: Few and large, so that captions can be read on a small card.
+COLUMNS = 3
+ROWS = 4
 # In the axes' units, where a cell is 1 wide. The two halves are equally long on the page.
 CELL_HEIGHT = 1.2
 HALF_WIDTH = 0.3
-HALF_HEIGHT = 0.38
-STRIP_SCALE = 3.15
-LONGEST_LINE = 19
+HALF_HEIGHT = 0.34
+STRIP_SCALE = 4.8
+LONGEST_LINE = 18
+LINE_INCHES = 1.63
+TITLE_INCHES = 0.35
 
 
 @styled
@@ -32,20 +37,23 @@ def gallery(results: Results, name: str) -> Figure | None:
     images = results.galleries.get(name)
     if not images:
         return None
-    figure = Figure(figsize=SIZE)
-    axes = figure.add_axes((0.02, 0.0, 0.96, 0.91))
-    axes.set_title(GALLERIES.get(name) or wording.readable(name), y=1.01)
-    # Several pictures side by side take the room of two cells.
+    # Several pictures side by side take a whole line.
     _, height, width = images[0][1].shape
-    cells = 2 if width >= 3 * height else 1
-    for number, (caption, image) in enumerate(images[: COLUMNS * ROWS // cells]):
+    cells = COLUMNS if width >= 3 * height else 1
+    images = images[: COLUMNS * ROWS // cells]
+    lines = math.ceil(len(images) * cells / COLUMNS)
+    inches = lines * LINE_INCHES
+    figure = Figure(figsize=(SIZE[0], inches + TITLE_INCHES))
+    axes = figure.add_axes((0.02, 0.0, 0.96, inches / (inches + TITLE_INCHES)))
+    axes.set_title(GALLERIES.get(name) or wording.readable(name), y=1.0)
+    for number, (caption, image) in enumerate(images):
         row, column = divmod(number * cells, COLUMNS)
         centre = column + cells / 2
         top = row * CELL_HEIGHT
-        _draw_image(axes, image, centre, top + 0.4, 1 if cells == 1 else STRIP_SCALE)
+        _draw_image(axes, image, centre, top + 0.43, 1 if cells == 1 else STRIP_SCALE)
         text = "\n".join(_shortened(line) if cells == 1 else line for line in caption.splitlines())
-        axes.text(centre, top + 0.82, text, ha="center", va="top", fontsize=7)
-    axes.set(xlim=(0, COLUMNS), ylim=(ROWS * CELL_HEIGHT, 0))
+        axes.text(centre, top + 0.86, text, ha="center", va="top", fontsize=10.5)
+    axes.set(xlim=(0, COLUMNS), ylim=(lines * CELL_HEIGHT, 0))
     axes.set_axis_off()
     return figure
 
@@ -64,4 +72,4 @@ def _shortened(line: str) -> str:
     """Cut in the middle, since a caption ends in the confidence."""
     if len(line) <= LONGEST_LINE:
         return line
-    return f"{line[:12]}…{line[-6:]}"
+    return f"{line[:11]}…{line[-6:]}"

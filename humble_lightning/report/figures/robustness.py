@@ -16,7 +16,7 @@ from humble_lightning.evaluation.conditions import ATTACKS
 from humble_lightning.evaluation.results import Results
 from humble_lightning.metrics.intervals import Estimate, rate_estimate
 from humble_lightning.report import wording
-from humble_lightning.report.figures.style import COLOURS, stacked_panels, styled
+from humble_lightning.report.figures.style import COLOURS, MARKERS, legend, stacked_panels, styled
 
 # The settings that change along one attack's line. A sweep scales the step with the budget.
 SWEPT_SETTINGS = ("epsilon", "step_size")
@@ -52,7 +52,7 @@ def risk_by_epsilon(results: Results) -> Figure | None:
     if figure is not None:
         budgets = sorted({epsilon for line in lines for epsilon, _ in line.points})
         _label_budgets(figure.axes[-1], budgets, results.conditions[attacks[0][0]]["settings"])
-        figure.axes[0].legend()
+        legend(figure.axes[0], 2)
     return figure
 
 
@@ -132,10 +132,11 @@ def _draw_lines(title: str, lines: list[_Line], metrics: Sequence[str], right: f
         return None
     figure, panels = stacked_panels(title, len(shown), right=right)
     for axes, metric in zip(panels, shown, strict=True):
-        for line in lines:
+        for line, marker in zip(lines, itertools.cycle(MARKERS), strict=False):
             strengths = [strength for strength, _ in line.points]
             value, low, high = np.array(line.estimates(metric)).T
-            (drawn,) = axes.plot(strengths, value, marker="o", markersize=3, label=line.label, **line.style)
+            style: dict[str, Any] = {"marker": marker, "markersize": 4, "clip_on": False} | line.style
+            (drawn,) = axes.plot(strengths, value, label=line.label, **style)
             axes.fill_between(strengths, low, high, color=drawn.get_color(), alpha=0.15, linewidth=0)
         axes.set_ylabel(wording.metric_name(metric).replace(" and ", " and\n"))
         if metric in wording.RATES:

@@ -1,10 +1,12 @@
 """The size, colours and type that all figures share."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -12,6 +14,9 @@ from matplotlib.figure import Figure
 SIZE = (4.8, 3.6)
 #: By threat.
 COLOURS = {"clean": "#0072b2", "transfer": "#e69f00", "pgd": "#d55e00", "adaptive": "#cc79a7", "ood": "#009e73"}
+#: Colour is never the only cue.
+DASHES = {"clean": "-", "transfer": "--", "pgd": "-.", "adaptive": ":"}
+MARKERS = "osD^vP"
 STYLE: Any = {
     "text.parse_math": False,  # class names are text
     "font.size": 9,
@@ -50,6 +55,20 @@ def stacked_panels(title: str, count: int, left: float = 0.19, right: float = 0.
 
 def single_panel(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
     """Returns a figure and its one labelled panel."""
-    figure, (axes,) = stacked_panels(title, 1, left=0.155)
+    figure, (axes,) = stacked_panels(title, 1, left=0.17)
     axes.set(xlabel=x_label, ylabel=y_label)
     return figure, axes
+
+
+def legend(axes: Axes, columns: int = 3, **options: Any) -> None:
+    """Below the figure's panels, where it hides no data."""
+    figure: Any = axes.get_figure()
+    lines = math.ceil(len(axes.get_legend_handles_labels()[1]) / columns)
+    figure.subplots_adjust(bottom=0.15 + 0.05 * lines)
+    place = {"loc": "lower center", "bbox_to_anchor": (0.5, 0), "bbox_transform": figure.transFigure}
+    axes.legend(ncols=columns, borderaxespad=0, **place, **options)
+
+
+def evenly_spaced(count: int, most: int) -> np.ndarray:
+    """At most ``most`` indices below ``count``, the first and last among them."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

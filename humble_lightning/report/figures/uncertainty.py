@@ -13,7 +13,15 @@ from humble_lightning.evaluation.results import Results
 from humble_lightning.metrics.deferral import risk_coverage_curve
 from humble_lightning.metrics.intervals import rate_estimate
 from humble_lightning.report import wording
-from humble_lightning.report.figures.style import COLOURS, single_panel, stacked_panels, styled
+from humble_lightning.report.figures.style import (
+    COLOURS,
+    DASHES,
+    evenly_spaced,
+    legend,
+    single_panel,
+    stacked_panels,
+    styled,
+)
 
 CURVE_POINTS = 400
 SCATTER_POINTS = 2000
@@ -55,36 +63,36 @@ def risk_coverage(results: Results) -> Figure | None:
     A row without a finite error is never answered, so the curve ends before it. Returns ``None`` without a curve.
     """
     error_name = results.summary["error_name"]
-    title = "Error against coverage; dots mark the gate"
-    figure, axes = single_panel(title, "Share answered", f"{error_name} among answered")
+    title = "Error among the answered; dots mark the gate"
+    figure, axes = single_panel(title, "Share answered", error_name)
     for name, label in _main_conditions(results).items():
         if "error" in results.rows[name]:
-            _draw_risk_curve(axes, results.rows[name], label, COLOURS[name])
+            _draw_risk_curve(axes, results.rows[name], label, COLOURS[name], DASHES[name])
     if not axes.lines:
         return None
     axes.set(xlim=(0, 1.02), ylim=(0, None))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     if "rate" in error_name.lower().split():
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend()
+    legend(axes, 2)
     return figure
 
 
-def _draw_risk_curve(axes: Axes, rows: dict[str, Tensor], label: str, colour: str) -> None:
+def _draw_risk_curve(axes: Axes, rows: dict[str, Tensor], label: str, colour: str, dashes: str) -> None:
     finite = rows["error"].isfinite()
     if finite.sum() < 2:
         return
     risk = risk_coverage_curve(rows["score"][finite], rows["error"][finite]).numpy()
     first = min(NOISY_ROWS, len(risk) // 3)
-    shown = first + _evenly_spaced(len(risk) - first, CURVE_POINTS)
+    shown = first + evenly_spaced(len(risk) - first, CURVE_POINTS)
     coverage = (shown + 1) / len(finite)
-    axes.plot(coverage, risk[shown], color=colour, label=label)
+    axes.plot(coverage, risk[shown], color=colour, linestyle=dashes, label=label)
 
     answered = ~rows["deferred"]
     if answered.any():
         gate_coverage = float(answered.double().mean())
         gate_risk = float(rows["error"][answered].mean())
-        axes.plot(gate_coverage, gate_risk, "o", color=colour)
+        axes.plot(gate_coverage, gate_risk, "o", color=colour, clip_on=False)
 
 
 @styled
@@ -102,7 +110,7 @@ def scores(results: Results) -> Figure | None:
     threshold = float(results.summary["threshold"])
     edges, logarithmic = _score_bins(finite["clean"], np.concatenate(list(finite.values())), threshold)
 
-    title = "Scores; right of the dashed threshold is deferred" if math.isfinite(threshold) else "Scores"
+    title = f"Scores; right of the dashed line at {threshold:.3g} is deferred" if math.isfinite(threshold) else "Scores"
     figure, panels = stacked_panels(title, len(samples), left=0.06)
     if logarithmic:
         _use_log_scale(panels[0])
@@ -159,35 +167,30 @@ def uncertainty_split(results: Results) -> Figure | None:
         return None
     figure, axes = single_panel("Where the doubt comes from", "Aleatoric: noise in the data", "Epistemic: lack of data")
 
-    def scatter(rows: dict[str, Tensor], chosen: Tensor | slice, label: str, colour: str) -> None:
+    def scatter(rows: dict[str, Tensor], chosen: Tensor | slice, label: str, colour: str, marker: str) -> None:
         aleatoric = rows["aleatoric"][chosen].numpy()
         epistemic = rows["epistemic"][chosen].numpy()
         if len(aleatoric):
-            axes.plot(aleatoric, epistemic, ".", markersize=3, alpha=0.5, color=colour, label=label)
+            axes.plot(aleatoric, epistemic, marker, markersize=3, alpha=0.5, color=colour, label=label)
 
     if "ood" in results.rows:
-        scatter(_scatter_sample(results.rows["ood"]), slice(None), "Unfamiliar", COLOURS["ood"])
+        scatter(_scatter_sample(results.rows["ood"]), slice(None), "Unfamiliar", COLOURS["ood"], "^")
     wrong = clean["wrong"]
     labels = ("Right", "Wrong")
     if wrong.is_floating_point():
         wrong = wrong > wrong.mean()
         labels = ("Fewer errors than average", "More")
-    scatter(clean, ~wrong, labels[0], COLOURS["clean"])
-    scatter(clean, wrong, labels[1], COLOURS["pgd"])
-    axes.legend(markerscale=3)
+    scatter(clean, ~wrong, labels[0], COLOURS["clean"], ".")
+    scatter(clean, wrong, labels[1], COLOURS["pgd"], "x")
+    legend(axes, markerscale=2)
     return figure
 
 
 def _scatter_sample(rows: dict[str, Tensor]) -> dict[str, Tensor]:
     """Rows that can be drawn, from the whole data set: its first rows may all be of one class."""
     drawable = (rows["aleatoric"] + rows["epistemic"]).isfinite().nonzero()[:, 0]
-    chosen = drawable[torch.from_numpy(_evenly_spaced(len(drawable), SCATTER_POINTS))]
+    chosen = drawable[torch.from_numpy(evenly_spaced(len(drawable), SCATTER_POINTS))]
     return {column: rows[column][chosen] for column in ("aleatoric", "epistemic", "wrong") if column in rows}
-
-
-def _evenly_spaced(count: int, most: int) -> np.ndarray:
-    """At most ``most`` indices below ``count``, the first and last among them."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
 
 
 def _main_conditions(results: Results) -> dict[str, str]:

@@ -1,0 +1,25 @@
+"""The first screen of the report, in a terminal."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from humble_lightning.evaluation.results import Results
+from humble_lightning.report.answer import Line, answer, findings
+from humble_lightning.report.tables import sections
+from humble_lightning.report.verdicts import study_answer
+
+#: Beside the line that says where the report is.
+MOST_LINES = 9
+
+
+def print_answer(runs: Sequence[Results], console: Console) -> None:
+    """Prints what one run shows, or which of several is best."""
+    lines = study_answer(sections(runs)) if len(runs) > 1 else []
+    if not lines:
+        lines = [*answer(runs[0]), *(Line("Finding", finding) for finding in findings(runs[0]))]
+    if len(lines) > MOST_LINES:
+        lines[MOST_LINES - 1 :] = [Line("More", f"The report has {len(lines) - MOST_LINES + 1} more.")]
+    for topic, text in lines:
+        console.print(Text.assemble((f"{topic}: ", "bold"), text), soft_wrap=True)
