@@ -31,7 +31,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
     print_results(runs, console)
     _print_differences(runs, console)
     console.print("A verdict on checkpoints says nothing of methods. For that, compare two seeds or more of each.")
-    print_warnings(runs, console)
+    _print_warnings(runs, console)
     if options.output:
         from humble_lightning.report.page import write_report  # matplotlib is slow to load
 
@@ -40,7 +40,7 @@ def main(command: str, arguments: Sequence[str]) -> None:
         console.print(f"Report: {path}", soft_wrap=True)
 
 
-def print_warnings(runs: Sequence[Results], console: Console) -> None:
+def _print_warnings(runs: Sequence[Results], console: Console) -> None:
     """Prints what each run's checks found, after the run's name."""
     for results in runs:
         for warning in results.warnings:

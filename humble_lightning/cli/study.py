@@ -16,7 +16,6 @@ from rich.console import Console
 
 from humble_lightning.attacks import TransferPGD
 from humble_lightning.cli.checkpoints import for_testing, portable
-from humble_lightning.cli.compare import print_warnings
 from humble_lightning.cli.configs import as_config
 from humble_lightning.cli.runs import Run
 from humble_lightning.cli.study_file import Entry, read_study, with_checkpoints
@@ -209,7 +208,6 @@ def _report(jobs: list[Job], title: str, output: Path, console: Console) -> None
     report = output / f"report-{key}.html"
     write_report(runs, report, title)
     print_answer(runs, console)
-    print_warnings(runs, console)
     console.print(f"Report: {report}", soft_wrap=True)
     console.print(f"Dashboard: {_tensorboard_command()} --logdir {output}", soft_wrap=True)
 

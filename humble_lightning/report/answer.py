@@ -97,7 +97,7 @@ def _served_worst(results: Results) -> Iterator[str]:
     for kind, parts in kinds.items():
         for metric, words in (("rmse", "the RMSE is"), ("misses", "the share answered wrongly is")):
             values = {name: own[metric] for name, own in parts.items() if metric in own}
-            if len(values) > 1:
+            if len(values) > 1 and any(each.value for each in values.values()):
                 worst = max(values, key=lambda name: values[name].value)
                 yield f"For the {kind} '{worst}', {words} {stated(metric, values[worst])}."
                 break

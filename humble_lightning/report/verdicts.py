@@ -58,7 +58,7 @@ def study_answer(sections: Sequence[Section]) -> list[Line]:
         if (found := verdict(section)) is None:
             continue
         once |= any(each.speaks_of == "checkpoints" for each in found.behind)
-        figure = f"{BEST[found.metric]}: {wording.with_unit(found.metric, found.value)}"
+        figure = f"{BEST[found.metric]}: {_best_figure(section, found)}"
         text = f"Of {len(found.behind) + 1}, '{found.best}' {figure}."
         text += f" {_listed(found.tied)} cannot be told from it." if found.tied else " It beats all others."
         if found.metric == "risk":
@@ -83,6 +83,15 @@ def costs(results: Results) -> tuple[str, str]:
     measured = results.summary.get("seconds", {})
     thousand = measured.get("row") and 1000 * measured["row"]
     return _duration(measured.get("fit")), _duration(thousand)
+
+
+def _best_figure(section: Section, found: Verdict) -> str:
+    """With its interval, unless it is a mean over seeds."""
+    own = [(results, name) for results, name in section.runs if results.name == found.best]
+    if len(own) == 1 and found.metric in own[0][0].conditions[own[0][1]]["metrics"]:
+        results, name = own[0]
+        return wording.stated(found.metric, results.estimate(name, found.metric))
+    return wording.with_unit(found.metric, found.value)
 
 
 def _unequal_deferral(section: Section) -> str:

@@ -50,9 +50,8 @@ def test_a_study_names_the_best_and_those_that_cannot_be_told_from_it():
     runs = study(overconfident(2000, sharpness=4), {"exact": 0, "near": 0.2, "poor": 6}, deferral=0)
     best, other = sorted(runs[:2], key=lambda run: run["clean/risk"])
     (_, text), (_, caveat) = study_answer(sections(runs))
-    assert text == (
-        f"Of 3, '{best.name}' has the lowest risk: {best['clean/risk']:.1%}. '{other.name}' cannot be told from it."
-    )
+    assert text.startswith(f"Of 3, '{best.name}' has the lowest risk: {best['clean/risk']:.1%} (")
+    assert text.endswith(f"). '{other.name}' cannot be told from it.")
     assert "trained once" in caveat
     assert "It beats all others" in study_answer(sections(runs[::2]))[0].text
 
@@ -63,5 +62,5 @@ def test_the_terminal_says_the_same_in_few_lines():
         results.warn("rows", f"Finding {number}.")
     print_answer([results], Console(file=(terminal := io.StringIO())))
     printed = terminal.getvalue().splitlines()
-    assert len(printed) == 9
+    assert len(printed) == 8
     assert printed[:5] == [f"{topic}: {text}" for topic, text in answer(results)]

@@ -335,3 +335,11 @@ def test_only_figures_with_data_are_drawn():
     for column in ("score", "error"):
         results.rows["clean"][column] = torch.full((30,), math.nan)
     assert list(dict(figures.all_figures(results))) == ["reliability", "residuals"]
+
+
+def test_no_legend_covers_a_panel_or_its_labels(classifier):
+    for name, figure in figures.all_figures(classifier.results):
+        figure.draw_without_rendering()
+        for legend in filter(None, (axes.get_legend() for axes in figure.axes)):
+            taken = [box for axes in figure.axes for box in (axes.bbox, axes.xaxis.label.get_window_extent())]
+            assert not legend.get_window_extent().count_overlaps([box for box in taken if box.height]), name

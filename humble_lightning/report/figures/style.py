@@ -46,8 +46,8 @@ def stacked_panels(title: str, count: int, left: float = 0.19, right: float = 0.
     The margins are fixed, since fitting them would draw each figure twice.
     """
     figure = Figure(figsize=SIZE)
-    margins = {"left": left, "right": right, "top": 0.91, "bottom": 0.14}
-    grid = figure.subplots(count, sharex=True, squeeze=False, gridspec_kw=margins)
+    figure.subplots_adjust(left=left, right=right, top=0.91, bottom=0.14)
+    grid = figure.subplots(count, sharex=True, squeeze=False)
     panels = list(grid[:, 0])
     panels[0].set_title(title, y=1.02)
     return figure, panels
