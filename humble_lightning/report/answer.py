@@ -99,7 +99,9 @@ def _served_worst(results: Results) -> Iterator[str]:
             values = {name: own[metric] for name, own in parts.items() if metric in own}
             if len(values) > 1 and any(each.value for each in values.values()):
                 worst = max(values, key=lambda name: values[name].value)
-                yield f"For the {kind} '{worst}', {words} {stated(metric, values[worst])}."
+                gated = "deferral" in parts[worst]
+                what = words if gated else "the share missed with no gate is"
+                yield f"For the {kind} '{worst}', {what} {stated(metric, values[worst])}."
                 break
     deferrals = {name: own["deferral"] for name, own in results.by_class().items() if "deferral" in own}
     if len(deferrals) > 1 and deferrals[most := max(deferrals, key=lambda name: deferrals[name].value)].value:
@@ -134,4 +136,4 @@ def _checked(results: Results) -> Iterator[str]:
     }
     yield f"It was checked for {', '.join(words for name, words in CHECKS.items() if applies.get(name, True))}."
     count = len(findings(results))
-    yield f"See the {count} finding{'s' * (count > 1)} below." if count else "None was found."
+    yield f"Findings: {count}." if count else "None was found."

@@ -47,11 +47,9 @@ def verdict(section: Section) -> Verdict | None:
 
 
 def study_answer(sections: Sequence[Section]) -> list[Line]:
-    """A line for each threat but shifts, at the budget at which the most runs were tested, and a caveat."""
+    """A line for each threat but shifts, and a caveat."""
     threats = dict.fromkeys(section.threat for section in sections if section.threat != "shift")
-    chosen = [
-        max((each for each in sections if each.threat == threat), key=lambda each: len(each.runs)) for threat in threats
-    ]
+    chosen = [max((each for each in sections if each.threat == threat), key=_weight) for threat in threats]
     lines = []
     once = False
     for section in chosen:
@@ -83,6 +81,11 @@ def costs(results: Results) -> tuple[str, str]:
     measured = results.summary.get("seconds", {})
     thousand = measured.get("row") and 1000 * measured["row"]
     return _duration(measured.get("fit")), _duration(thousand)
+
+
+def _weight(section: Section) -> tuple[int, int]:
+    """How many runs faced it, and then how many at the budget that the user set, which bears the threat's name."""
+    return len(section.runs), sum(name == section.threat for _, name in section.runs)
 
 
 def _best_figure(section: Section, found: Verdict) -> str:

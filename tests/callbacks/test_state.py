@@ -1,5 +1,10 @@
 """A method's state belongs to particular weights."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from lightning.pytorch import seed_everything
@@ -125,6 +130,15 @@ def test_lazy_layers_start_from_the_users_seed(callbacks, kind, sanity_steps):
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
 def test_callbacks_come_back_from_spawned_processes(strategy):
+    # Autograd cannot be forked from a process that has used it.
+    program = f"from {__name__} import come_back; come_back({strategy!r})"
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}, check=True
+    )
+
+
+def come_back(strategy):
+    torch.manual_seed(0)
     swag = SWAG(4, start=0.5)
     module = Project()
     watch, logged = fit_and_test(swag, module=module, strategy=strategy, devices=2, max_epochs=8)

@@ -4,6 +4,7 @@ import io
 
 from rich.console import Console
 
+from humble_lightning import PGD
 from humble_lightning.report.answer import answer
 from humble_lightning.report.tables import sections
 from humble_lightning.report.terminal import print_answer
@@ -54,6 +55,12 @@ def test_a_study_names_the_best_and_those_that_cannot_be_told_from_it():
     assert text.endswith(f"). '{other.name}' cannot be told from it.")
     assert "trained once" in caveat
     assert "It beats all others" in study_answer(sections(runs[::2]))[0].text
+
+
+def test_a_study_speaks_of_the_budget_that_was_set_and_not_of_a_sweep():
+    attack = PGD(0.5, 2, bounds=None, sweep=[0.1, 0.9])
+    runs = study(overconfident(100), {"exact": 0, "near": 0.2}, attacks=[attack])
+    assert [topic for topic, _ in study_answer(sections(runs)) if "PGD" in topic] == ["Direct PGD, L∞ 0.5, 2 steps"]
 
 
 def test_the_terminal_says_the_same_in_few_lines():
