@@ -37,7 +37,7 @@ bench: pinned-python .venv-bench/with-peers
 	.venv-bench/bin/python benchmarks/width.py
 	.venv-bench/bin/python benchmarks/choosing.py
 	.venv-bench/bin/python benchmarks/tables.py
-	.venv-bench/bin/python benchmarks/segmentation.py
+	.venv-bench/bin/python benchmarks/segmentation.py --measured 0
 	.venv-bench/bin/python benchmarks/promises.py --parts times
 
 gpu-check: pinned-python .venv-bench/with-peers

@@ -113,7 +113,7 @@ def measure_memory(rows):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--timed", type=int, default=8, help="The number of images to time.")
+    parser.add_argument("--timed", type=int, default=3, help="The number of images to time.")
     parser.add_argument("--measured", type=int, default=200, help="The number of images to measure the memory on.")
     options = parser.parse_args()
     hush()
