@@ -45,6 +45,7 @@ def test_at_least_as_strong_as_foolbox(net, predictor, norm, epsilon):
     assert ((ours - theirs).abs().amax(1) < 1e-3).double().mean() > 0.7  # we keep the best step, and they the last
 
 
+@pytest.mark.slow
 @given(st.sampled_from([PGD, AdaptivePGD]), st.sampled_from(["linf", "l2"]), st.floats(0, 0.5), st.integers(1, 2))
 def test_budget_and_bounds_hold(predictor, kind, norm, epsilon, restarts):
     attacked = kind(epsilon, 2, 0.4, norm, restarts)(predictor, X[:9], Y[:9])
@@ -79,6 +80,7 @@ def test_huge_logits_and_a_final_softmax_do_not_stop_it(net, predictor):
         assert wrong(other, PGD(0.15)(other, X, Y)).sum() >= 0.95 * expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("score", ["confidence", "variance", "mutual_information"])
 def test_the_whole_mixture_and_its_gate_are_attacked(net, predictor, score):
     base = Network.of(net)

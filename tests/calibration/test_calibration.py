@@ -153,6 +153,7 @@ def test_intervals_cover_with_skewed_noise_and_a_fitted_variance():
     assert 0.89 < np.mean(shares) < 0.93
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [None, 1.0])
 def test_the_risk_guarantee_holds_in_simulation_and_still_answers(temperature):
     logits, _ = sample(20_000, spread=4)

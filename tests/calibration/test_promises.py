@@ -113,6 +113,7 @@ def test_eight_images_flag_everything_and_nine_miss_nothing():
     assert torch.equal(flagged, logits >= logits[target == 1].min())
 
 
+@pytest.mark.slow
 def test_the_bound_on_missed_pixels_counts_images():
     logits, target = masks(3000, 999)
     shares = []

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from lightning.pytorch import seed_everything
 
@@ -27,6 +28,7 @@ def iter_again(batches):
     return torch.utils.data.DataLoader(batches, batch_size=None)
 
 
+@pytest.mark.slow
 def test_it_makes_a_model_robust_and_composes_with_a_method():
     def rows(seed):
         """One strong feature, and seven exact ones that are too faint to survive the attack."""

@@ -139,6 +139,7 @@ def test_precisions(precision):
     assert logged["test_clean/accuracy"] > max(0.8, logged["test_pgd/accuracy"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole", [True, False])
 @pytest.mark.parametrize("method", [MCDropout, SWAG])
 def test_compiled_modules(whole, method):

@@ -36,6 +36,7 @@ class Rescaled(Project):
         return self.net[-1](self.scale * self.net[:-1](x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
 def test_it_learns_at_any_scale_and_is_unsure_far_away(scale):
     watch, logged = fit_and_test(SNGP(), module=Rescaled(scale), max_epochs=20)

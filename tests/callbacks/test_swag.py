@@ -46,6 +46,7 @@ def test_the_schedule_is_untouched_until_the_start_and_the_mean_is_of_what_follo
     torch.testing.assert_close(swag.moments.mean, torch.stack(held.weights[36:]).mean(0))
 
 
+@pytest.mark.slow
 def test_holding_the_rate_gives_more_spread_than_a_dying_schedule():
     spread = {}
     for lr in ("keep", "auto"):
@@ -93,6 +94,7 @@ def test_a_resumed_run_equals_an_unbroken_one(stop, saving):
     assert torch.equal(found.variance, expected.variance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_a_checkpoint_gives_the_same_draws_with_their_own_batch_norm(weights_only):
     saver = ModelCheckpoint(save_weights_only=weights_only)

@@ -32,6 +32,7 @@ def test_the_kl_weighs_the_same_for_each_row(batch_size, options):
     assert "training_step" not in vars(module)
 
 
+@pytest.mark.slow
 def test_chosen_layers_learn_and_the_predictor_fits_the_unconverted_module():
     module = Project()
     watch, logged = fit_and_test(Variational(["net.3"], prior_std=1.0), module=module, max_epochs=15)
@@ -84,6 +85,7 @@ def test_weight_decay_leaves_the_spreads_alone_and_still_shrinks_the_means(optim
     assert layers[1].weight.norm() < layers[0].weight.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1])
 def test_an_average_of_the_weights_holds_the_spreads_in_either_order(order):
     module = Project()

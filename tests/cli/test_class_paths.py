@@ -21,6 +21,7 @@ def recorded_paths(checkpoint):
     return set(class_paths(config))
 
 
+@pytest.mark.slow
 def test_a_released_checkpoint_tests_as_it_did():
     assert "humble_lightning.inference.BoundaryDistance" in recorded_paths(CHECKPOINT)
     humble(f"test --ckpt_path {CHECKPOINT}")

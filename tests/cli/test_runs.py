@@ -17,6 +17,7 @@ SMALL = "--model.widths [8] --model.hidden 16 --model.lr 0.02"
 CNN_CONFIGS = [path for path in sorted((SHIPPED / "methods").iterdir()) if path.stem != "attention_entropy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [*CNN_CONFIGS, SHIPPED / "models/residual.yaml"], ids=lambda path: path.stem)
 def test_every_method_config_fits_and_then_tests_from_the_checkpoint_alone(config):
     short = "--trainer.callbacks.layers [head.3] --trainer.callbacks.steps 2" if config.stem == "hmc" else ""
@@ -83,6 +84,7 @@ def test_a_shipped_module_keeps_the_settings_given_before_it():
     assert run.plain_settings()["model"]["init_args"]["widths"] == [5]
 
 
+@pytest.mark.slow
 def test_from_photos_to_decisions_and_onnx():
     photo_folders("photos", ["red", "=green"], 40)
     photo_folders("new", ["a", "b"], 2)
@@ -101,6 +103,7 @@ def test_from_photos_to_decisions_and_onnx():
     assert Path("model.onnx").stat().st_size > 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classify", [False, True])
 def test_from_a_table_to_intervals_or_labels(classify):
     x = 100 * torch.rand(400, 2)

@@ -59,7 +59,7 @@ def test_a_predictor_is_tested_and_recalibrated_without_its_checkpoint(capsys):
     path = newest("predictor.pt")
     before = path.read_bytes()
     assert [part["name"] for part in first["conditions"]["clean"]["slices"]] == ["N", "S"]
-    assert "Slice" in capsys.readouterr().out
+    assert "For the slice '" in capsys.readouterr().out
 
     humble(f"test --predictor {path} {DATA} first.csv")
     assert json.dumps(summary()["conditions"]) == json.dumps(first["conditions"])

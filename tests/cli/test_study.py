@@ -63,6 +63,7 @@ def test_only_what_a_change_affects_runs_again_and_nothing_is_overwritten(capsys
     assert json.loads(Path("both.json").read_text())["comparisons"][0]["differences"][0]["speaks_of"] == "checkpoints"
 
 
+@pytest.mark.slow
 def test_an_interrupted_study_goes_on_exactly(capsys, monkeypatch):
     study(capsys, STUDY, "--only", "source", "--output", "whole")
     with monkeypatch.context() as patch:

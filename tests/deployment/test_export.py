@@ -67,6 +67,7 @@ class Sequences(torch.nn.Module):
         return (features[0] if isinstance(features, tuple) else features).mean(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [lambda: torch.nn.Linear(2, 3), lambda: torch.nn.LSTM(2, 3, batch_first=True)])
 def test_a_length_that_varied_stays_free_or_no_file_is_written(layer):
     predictor = calibrate(Sequences(layer()), [blobs(20, length, shape=(length, 2)) for length in (4, 6)])

@@ -20,6 +20,7 @@ def predictor():
     return made
 
 
+@pytest.mark.slow
 def test_a_new_process_without_lightning_gives_the_same_decisions(predictor):
     torch.save(x := blobs(200, 7)[0], "x.pt")
     code = """

@@ -53,7 +53,7 @@ def test_a_slice_that_fares_worse_is_named_and_stays_text():
     assert results.by_slice()["<b>east"]["risk"].value == pytest.approx(float(risk))
     assert "The slice '<b>east' is answered wrongly" in " ".join(results.warnings)
     write_report(results, "report.html")
-    assert "<td>&lt;b&gt;east</td>" in Path("report.html").read_text()
+    assert "<th>&lt;b&gt;east</th>" in Path("report.html").read_text()
 
 
 def test_clusters_found_elsewhere_get_their_own_coverage():

@@ -14,6 +14,7 @@ def tripped(predictor, attacks=(), rows=None):
     return {check["check"] for check in results.summary["checks"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("initial_std", "expected"), [(1.0, {"chance", "score"}), (0.02, set())])
 def test_the_published_variational_model_trips_the_checks_and_a_healthy_one_does_not(initial_std, expected):
     module = VariationalCNN(in_channels=1, image_size=8, initial_std=initial_std, prior_std=1.0, kl_weight=1.0)

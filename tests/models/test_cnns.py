@@ -78,6 +78,7 @@ def test_wrong_shapes_and_labels_stop_before_the_first_step():
         assert run.global_step == 0
 
 
+@pytest.mark.slow
 def test_heads_with_their_own_hidden_layer_stay_apart_where_linear_ones_collapse():
     disagreement = {}
     for shared in (True, False):

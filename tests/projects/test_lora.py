@@ -32,6 +32,7 @@ def adapted(base_seed=1, tags=False):
     return module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_only_trainable_weights_vary_and_only_they_are_saved(method):
     module = adapted()

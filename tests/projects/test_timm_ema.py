@@ -51,6 +51,7 @@ class Classifier(L.LightningModule):
         return create_optimizer_v2(self.model, "adamw", lr=0.02, weight_decay=0.01)
 
 
+@pytest.mark.slow
 def test_figures_are_those_of_the_average():
     module = Classifier()
     _, logged = fit_and_test(module=module, data=Data(**IMAGES), max_epochs=5)
@@ -68,6 +69,7 @@ def test_ensemble_with_laplace_is_gated_and_reloads():
     checks.assert_sampled_ensemble_works(monitor, logged, Classifier(), (x,), y)
 
 
+@pytest.mark.slow
 def test_members_are_their_averages():
     module = Classifier()
     ensemble = DeepEnsemble(2)
