@@ -14,6 +14,7 @@ from torch.optim import SGD, Optimizer
 from humble_lightning.callbacks.method import Context
 from humble_lightning.callbacks.snapshots import SnapshotMethod
 from humble_lightning.core.isolation import patch
+from humble_lightning.core.randomness import own_randomness
 from humble_lightning.errors import HumbleError, check_count, check_fraction, check_positive
 from humble_lightning.methods.sgmcmc import Cycles, langevin_step
 from humble_lightning.methods.weight_samples import unpruned
@@ -175,15 +176,14 @@ class SGMCMC(SnapshotMethod):
         if weights:
             assert self._seed is not None
             # All ranks draw the same noise, and a resumed run that of an unbroken one.
-            generator = torch.Generator(module.device).manual_seed(hash((self._seed, trainer.global_step)) % 2**63)
-            langevin_step(
-                list(weights.values()),
-                [self._velocities[name] for name in weights],
-                lr=self._peak_rate(optimizer) * self._schedule.step_factor(self._progress),
-                momentum=self.momentum,
-                temperature=self.temperature * self._schedule.is_noisy(self._progress),
-                rows=self._rows,
-                prior_precision=self.prior_precision,
-                generator=generator,
-            )
+            with own_randomness(module.device, hash((self._seed, trainer.global_step)) % 2**32):
+                langevin_step(
+                    list(weights.values()),
+                    [self._velocities[name] for name in weights],
+                    lr=self._peak_rate(optimizer) * self._schedule.step_factor(self._progress),
+                    momentum=self.momentum,
+                    temperature=self.temperature * self._schedule.is_noisy(self._progress),
+                    rows=self._rows,
+                    prior_precision=self.prior_precision,
+                )
         return loss

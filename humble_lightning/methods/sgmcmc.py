@@ -51,7 +51,6 @@ def langevin_step(
     temperature: float,
     rows: int,
     prior_precision: float,
-    generator: torch.Generator,
 ) -> None:
     """Moves the weights, which have gradients, and their velocities in place."""
     step = math.sqrt(lr / rows)
@@ -59,6 +58,6 @@ def langevin_step(
     torch._foreach_add_(velocities, [weight.grad for weight in weights], alpha=-step * rows)  # type: ignore[misc]
     torch._foreach_add_(velocities, weights, alpha=-step * prior_precision)
     if temperature:
-        noise = [torch.empty_like(each).normal_(generator=generator) for each in velocities]
+        noise = [torch.randn_like(each) for each in velocities]
         torch._foreach_add_(velocities, noise, alpha=math.sqrt(2 * (1 - momentum) * temperature))
     torch._foreach_add_(weights, velocities, alpha=step)

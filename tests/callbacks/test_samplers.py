@@ -81,7 +81,7 @@ def test_a_step_without_noise_is_one_of_sgd():
     for gradient in torch.randn(5, 3):
         ours.grad = theirs.grad = gradient
         optimizer.step()
-        langevin_step([ours], [velocity], 0.1, 0.9, 0, 100, 5, torch.Generator())
+        langevin_step([ours], [velocity], 0.1, 0.9, 0, 100, 5)
     torch.testing.assert_close(ours, theirs)
 
 

@@ -43,6 +43,7 @@ def arguments_of(metric):
     by_name |= dict.fromkeys(("Risk", "WrongAnswered", "AdversarialRisk"), (flag, label == 0))
     by_name |= dict.fromkeys(("RMSE", "IntervalWidth"), (values, values + 1))
     by_name |= dict.fromkeys(("GaussianNLL", "IntervalCoverage"), (values, values + 1, values + 0.5))
+    by_name |= dict.fromkeys(("Agreement", "TotalVariation"), (probs, probs.flip(0)))
     by_name |= {"DeferralRate": (flag,), "SetSize": (probs > 0.3,), "SetCoverage": (probs > 0.3, label)}
     return by_name.get(metric, (probs, label))
 
