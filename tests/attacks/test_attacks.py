@@ -145,6 +145,7 @@ def test_gradients_in_bfloat16_win_as_many_rows(net, predictor, first):
     assert wrong(predictor, attacked).sum() >= wrong(predictor, PGD(0.15)(predictor, X, Y)).sum() - 1 > 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "epsilon"), [("linf", 0.25), ("l2", 0.6)])
 def test_dropping_rows_that_are_won_or_hopeless_loses_no_win(net, norm, epsilon, monkeypatch):
     predictor = gated(copy.deepcopy(net))

@@ -33,6 +33,7 @@ def fitted(outputs, target, task=None, gate=None):
     return predictor
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(0, 20), min_size=1, max_size=60), st.floats(0.01, 0.99))
 def test_the_gate_defers_as_much_as_ties_allow_and_never_more(values, deferral):
     scores = torch.tensor(values, dtype=torch.float32)
@@ -87,6 +88,7 @@ def test_the_quantile_of_very_many_scores_is_exact():
     assert conformal_quantile(torch.arange(rows, dtype=torch.float64), 0.9) == math.ceil((rows + 1) * 0.9) - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lac", "aps"])
 @pytest.mark.parametrize(("rows", "temperature"), [(5, None), (19, None), (120, 1.0), (500, 1.0)])
 def test_sets_cover_in_simulation(method, rows, temperature):

@@ -60,6 +60,7 @@ def test_each_member_equals_a_fit_of_its_own(kind, options, shared):
         assert same_weights(member, alone(seed))
 
 
+@pytest.mark.slow
 def test_the_prediction_is_the_members_mean_and_their_curves_are_logged():
     module, ensemble, logger = Resettable(), DeepEnsemble(3), CSVLogger("logs")
     run = trainer(ensemble, watch := monitor(), logger=logger)
@@ -74,6 +75,7 @@ def test_the_prediction_is_the_members_mean_and_their_curves_are_logged():
     torch.testing.assert_close(watch.predictor(x).probs, torch.stack(probs).mean(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [SWAG, MCDropout, Laplace, lambda samples: Variational(samples=samples)])
 def test_it_composes_with_every_sampler(method):
     watch, logged = fit_and_test(DeepEnsemble(2), method(4), module=Resettable(), max_epochs=10)
@@ -93,6 +95,7 @@ def test_pretrained_and_frozen_parts_are_kept(reinit, body_kept):
     assert kept == [True, body_kept, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saving", [{}, {"save_on_train_epoch_end": False}, {"every_n_train_steps": 4}, {"save_on_exception": True}]
 )
@@ -114,6 +117,7 @@ def test_one_checkpoint_resumes_every_member_exactly(saving):
     assert torch.equal(*means)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_a_checkpoint_holds_the_whole_ensemble(weights_only):
     saver = ModelCheckpoint(save_weights_only=weights_only)

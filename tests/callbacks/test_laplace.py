@@ -14,6 +14,7 @@ def predictor_of(net, *methods, training=None, kind=Project, **options):
     return watch.predictor, logged
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_draws_have_the_covariance_of_the_dense_kronecker_posterior():
     net = trained()
@@ -29,6 +30,7 @@ def test_draws_have_the_covariance_of_the_dense_kronecker_posterior():
     torch.testing.assert_close(logits.mean(0), net(x)[0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_chosen_prior_mends_an_overconfident_network_and_spares_an_underconfident_one():
     for factor, gain in ((4, 0.02), (0.3, -1e-4)):
         net = trained()
@@ -51,6 +53,7 @@ def test_the_layer_that_runs_last_is_found():
         predictor_of(nn.Sequential(mlp(), nn.Tanh()), Laplace())
 
 
+@pytest.mark.slow
 def test_thousands_of_classes_need_no_square_matrix():
     predictor, _ = predictor_of(mlp(outputs=3000), Laplace(4))
     assert max(tensor.numel() for tensor in predictor.draws.noise.buffers()) == 16 * 3000

@@ -50,6 +50,7 @@ def test_validation_during_fit_reuses_the_steps_own_pass():
     assert run.callback_metrics["val_clean/nll"] == pytest.approx(F.cross_entropy(module.eval()(x), y).item())
 
 
+@pytest.mark.slow
 def test_observers_change_neither_weights_nor_the_users_metrics():
     outcomes = []
     for callbacks in (
@@ -90,6 +91,7 @@ def test_all_deferred_has_an_undefined_risk():
     assert '"risk": {\n     "value": null' in (watch.folder / "results.json").read_text()
 
 
+@pytest.mark.slow
 def test_conditions_and_the_worst_case():
     attacks = [PGD(0.1, 5, sweep=[0, 0.2]), AdaptivePGD(0.1, 5), TransferPGD(Project(trained(seed=3)), 0.1, 5)]
     unfamiliar = DataLoader(TensorDataset(torch.full((20, 8), 0.5) + 0.01 * torch.rand(20, 8)), 8)
@@ -149,6 +151,7 @@ def test_a_redrawn_split_is_noticed():
         trainer(monitor()).test(Project(), datamodule=Unseeded(), ckpt_path=saver.best_model_path)
 
 
+@pytest.mark.slow
 def test_calibrating_on_training_rows_is_refused_but_natural_repeats_are_not():
     with pytest.raises(HumbleError, match="calibration rows are also training rows"):
         fit_and_test(watch=monitor(calibration=loader(128, 1)))

@@ -78,6 +78,7 @@ class Normalising(Project):
         return F.cross_entropy(self(1 - batch[0]), batch[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "shape"),
     [
@@ -132,6 +133,7 @@ def test_one_logit_for_two_classes():
     assert logged["test_clean/accuracy"] > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
 def test_precisions(precision):
     watch = monitor(attacks=[PGD(0.1, 3)])
@@ -149,6 +151,7 @@ def test_compiled_modules(whole, method):
     assert watch.results[0].rows["clean"]["epistemic"].min() > 0
 
 
+@pytest.mark.slow
 def test_manual_optimisation():
     assert fit_and_test(SWAG(5), module=Manual(), max_epochs=8)[1]["test_clean/accuracy"] > 0.8
 
@@ -174,6 +177,7 @@ def test_lightnings_own_demo_module():
     assert run.test(module, rows(2), verbose=False)[0]["test_clean/interval_coverage"] > 0.75
 
 
+@pytest.mark.slow
 def test_a_torchvision_resnet():
     from torchvision.models import resnet18
 

@@ -122,6 +122,7 @@ def sampled(module, method, training, held_out):
     return watch, trainer(method, watch).test(module, held_out[1], verbose=False)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "batch"), [(40, 7), (400, 400)])
 def test_hmc_recovers_it_and_logs_its_health(rows, batch):
     data, mean, covariance = problem(rows)

@@ -7,6 +7,7 @@ from humble_lightning import SNGP, HumbleError
 from tests.helpers import Data, Project, blobs, fit_and_test, loader, mlp, monitor, trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ridge", "epochs"), [(0.001, 1), (1.0, 1), (1.0, 10)])
 def test_the_variance_is_that_of_dense_algebra_with_each_row_once(ridge, epochs):
     module = Project()
@@ -45,6 +46,7 @@ def test_it_learns_at_any_scale_and_is_unsure_far_away(scale):
     assert draws(30 * torch.randn(200, 8)).std(0).median() > 2 * draws(blobs(200, 5)[0]).std(0).median()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("averaged", [False, True])
 def test_the_spectral_norm_stays_bounded(averaged):
     module = Project(lr=0.1)

@@ -17,6 +17,7 @@ from humble_lightning import SWAG, DeepEnsemble, HumbleError, MCDropout, Variati
 from tests.helpers import Data, Project, blobs, fit_and_test, loader, monitor, trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: SWAG(4, start=0.5), lambda: DeepEnsemble(2)])
 def test_folds_that_share_their_callbacks_each_get_their_own_figures(make):
     shared = [make(), monitor()]
@@ -31,6 +32,7 @@ def test_folds_that_share_their_callbacks_each_get_their_own_figures(make):
         assert run.test(module, loader(50, 3), verbose=False) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: SWAG(4, start=0.5), lambda: DeepEnsemble(2)])
 def test_weights_that_were_trained_since_or_never_are_refused_and_a_saved_copy_is_not(make):
     method = make()
@@ -91,6 +93,7 @@ class Stream(IterableDataset):
         return zip(*blobs(64, 1), strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "others", "data"),
     [
@@ -113,6 +116,7 @@ class Unvalidated(Project):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("callbacks", [lambda: [monitor()], lambda: [MCDropout(), monitor()], lambda: [Variational()]])
 @pytest.mark.parametrize(("kind", "sanity_steps"), [(Project, 0), (Project, 2), (Unvalidated, 2)])
 def test_lazy_layers_start_from_the_users_seed(callbacks, kind, sanity_steps):

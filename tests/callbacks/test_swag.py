@@ -18,6 +18,7 @@ class Recorder(Callback):
         self.weights.append(torch.nn.utils.parameters_to_vector(module.parameters()).detach())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "options", "snapshots"),
     [
@@ -77,6 +78,7 @@ def test_a_fit_that_stops_before_the_start_is_tested_as_the_plain_network_and_sa
     assert "These figures are without SWAG" in watch.results[0].warnings[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [2, 5])
 @pytest.mark.parametrize("saving", [{}, {"save_on_train_epoch_end": False}, {"every_n_train_steps": 4}])
 def test_a_resumed_run_equals_an_unbroken_one(stop, saving):
@@ -108,6 +110,7 @@ def test_a_checkpoint_gives_the_same_draws_with_their_own_batch_norm(weights_onl
         trainer(monitor()).test(module, datamodule=Data(), ckpt_path=path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_a_checkpoint_without_its_state_is_never_tested_under_its_name(weights_only):
     trainer(saver := ModelCheckpoint(save_weights_only=weights_only)).fit(Project(), datamodule=Data())

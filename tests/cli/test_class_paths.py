@@ -30,6 +30,7 @@ def test_a_released_checkpoint_tests_as_it_did():
     assert summary()["conditions"]["clean"]["metrics"]["nll"]["value"] == pytest.approx(1.5377, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [f"--ckpt_path {CHECKPOINT}", f"--config {CONFIG}"], ids=["checkpoint", "config"])
 def test_a_released_fit_goes_on_and_records_public_names(source):
     humble(f"fit {source} --trainer.max_epochs 3")

@@ -45,6 +45,7 @@ def test_every_command_runs():
     assert Path("net.onnx").exists()
 
 
+@pytest.mark.slow
 def test_a_study_runs():
     Path("s.yaml").write_text("runs: [{name: only, trainer: {max_epochs: 1}}]")
     main(f"study s.yaml {MODEL} {DATA} {QUICK}".split())

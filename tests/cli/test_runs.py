@@ -39,6 +39,7 @@ def test_every_data_config_parses_and_builds(config):
     assert run.settings.data.class_path.lower().endswith(kind)
 
 
+@pytest.mark.slow
 def test_configs_combine_and_the_command_line_beats_the_checkpoint(monkeypatch):
     humble(f"fit --config digits --config mc_dropout {SMALL} --trainer.max_epochs 1 --monitor.deferral 0.4")
     path = newest("*.ckpt").resolve()
@@ -52,6 +53,7 @@ def test_configs_combine_and_the_command_line_beats_the_checkpoint(monkeypatch):
     assert newest("*.ckpt").name.startswith("epoch=1")
 
 
+@pytest.mark.slow
 def test_a_users_own_classes(capsys):
     own = "--model tests.cli.own.Net --data tests.cli.own.Rows"
     humble(f"fit {own} --config swag --trainer.max_epochs 8")
@@ -149,6 +151,7 @@ def test_bad_settings_get_one_clear_error_and_no_training(line, cause):
     assert not list(Path().rglob("epoch*.ckpt"))
 
 
+@pytest.mark.slow
 def test_every_monitor_setting_travels_in_the_checkpoint():
     Path("c.yaml").write_text("""
 monitor:

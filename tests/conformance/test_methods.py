@@ -20,7 +20,7 @@ from humble_lightning import (
     Variational,
 )
 from humble_lightning.conformance import CASES, check_method
-from humble_lightning.conformance.cases import BATCHES, PROBLEMS
+from humble_lightning.conformance.cases import PROBLEMS
 from humble_lightning.tasks import task_classes
 from tests.helpers import monitor, trainer
 
@@ -49,11 +49,10 @@ METHODS = {
 
 
 def pairs():
-    """The quick run gives each method every problem and kind of batch, and the slow run all other pairs."""
+    """The quick run gives each method one case, and the slow run all others."""
     for offset, name in enumerate(METHODS):
         for number, case in enumerate(CASES):
-            problem, batches = divmod(number, 4)
-            quick = (problem + offset) % 4 == batches if case.batches in BATCHES else (number + offset) % 3 == 0
+            quick = number == 5 * offset % len(CASES)
             yield pytest.param(name, case, id=f"{name}-{case}", marks=() if quick else pytest.mark.slow)
 
 

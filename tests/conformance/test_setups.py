@@ -1,6 +1,7 @@
 """Every method under each of Lightning's ways of training: it works, or is refused at once with the way out."""
 
 import functools
+import itertools
 
 import pytest
 
@@ -30,22 +31,10 @@ REFUSED = {
     ("sngp", "lazy_layers"): ("Give it its size", None),
     **{("hmc", setup): ("Use SGMCMC", None) for setup in ("two_optimisers", "two_loaders", "combined_loader")},
 }
-QUICK = {
-    "swag": ("backbone_finetuning", "stream", "best_checkpoint", "fast_dev_run", "pruning"),
-    "variational": ("configure_model", "weight_averaging", "lazy_layers", "two_loaders"),
-    "ensemble": ("parametrized", "learning_rate_finder"),
-    "mc_dropout": ("two_loaders",),
-    "laplace": ("combined_loader",),
-}
 
 
-def pairs():
-    for method in DEFAULTS:
-        for setup in SETUPS:
-            yield pytest.param(method, setup, marks=() if setup in QUICK.get(method, ()) else pytest.mark.slow)
-
-
-@pytest.mark.parametrize(("method", "setup"), list(pairs()))
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "setup"), list(itertools.product(DEFAULTS, SETUPS)))
 def test_it_works_or_is_refused_with_a_way_out_that_does(method, setup):
     refusal = check_setup(DEFAULTS[method], setup)
     if (method, setup) in REFUSED:

@@ -41,6 +41,7 @@ def namespace(image, site, label):
     return types.SimpleNamespace(image=image, site=site, label=label)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Named, Record, namespace])
 @pytest.mark.parametrize("adapter", [None, Adapter(inputs="image", target="label")])
 def test_fields_are_found_and_named_in_any_container(kind, adapter):
@@ -58,6 +59,7 @@ def test_fields_are_found_and_named_in_any_container(kind, adapter):
     assert evaluate(module.net, rows(3))["clean/nll"] == pytest.approx(logged["test_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 @given(st.permutations(range(8)), st.integers(1, 7))
 def test_a_graphs_fingerprint_is_its_own_in_any_batch(order, cut):
     examples = GRAPHS.examples(8, seed=0)
@@ -98,6 +100,7 @@ def graph_module():
     return module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attack", [PGD(0.1, 5), PGD(0.3, 5, norm="l2"), AdaptivePGD(0.1, 3)])
 def test_each_graph_is_attacked_as_it_would_be_alone(graph_module, attack):
     predictor = calibrate(graph_module, GRAPHS.loader(64, 2))
@@ -109,6 +112,7 @@ def test_each_graph_is_attacked_as_it_would_be_alone(graph_module, attack):
     assert (predictor(attacked).label != together.y).sum() > (predictor(together).label != together.y).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [MCDropout, Laplace])
 def test_graphs_get_a_guarantee_a_capped_attack_and_a_table(graph_module, method):
     options = {"calibration": GRAPHS.loader(400, 2), "training": GRAPHS.loader(64, 0), "ood": GRAPHS.loader(9, 5)}

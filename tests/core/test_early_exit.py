@@ -33,6 +33,7 @@ def decisions(answer):
     return answer.label.masked_fill(answer.deferred, -1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("aims", [{}, {"temperature": True, "deferral": 0.1}, {"score": "entropy"}, {"deferral": 0}])
 def test_few_decisions_change_and_most_draws_are_saved(network, aims):
     full, early = (each(X) for each in pair(jittered(network, 30), **aims))

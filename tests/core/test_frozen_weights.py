@@ -22,6 +22,7 @@ def copies(predictor):
     return {weight.data_ptr() for weight in predictor.draws.all_weights() if weight.shape == (600, 600)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", [list, lambda: [MCDropout(4)], lambda: [SWAG(4, start=0.3, rank=2)]])
 def test_in_memory_in_the_checkpoint_and_in_the_predictor_file(sampler):
     module = adapted()
@@ -44,6 +45,7 @@ def test_in_memory_in_the_checkpoint_and_in_the_predictor_file(sampler):
     assert torch.equal(again.predictor.draws(x), expected)
 
 
+@pytest.mark.slow
 def test_a_resumed_ensemble_equals_an_unbroken_one():
     whole = DeepEnsemble(2)
     trainer(whole, max_epochs=2).fit(adapted(), datamodule=Data())

@@ -44,6 +44,7 @@ class Through(Project):
         return self.route(self.net, x)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("name", FORWARDS)
 @pytest.mark.parametrize("methods", [list, lambda: [MCDropout(4)], lambda: [Laplace(4, prior_precision=1.0)]])
@@ -105,6 +106,7 @@ class Retraining(Project):
         self.train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("methods", [list, lambda: [SWAG(4, start=0.5)], lambda: [DeepEnsemble(2)]])
 def test_a_layer_that_merges_on_eval_gives_the_same_answers_in_any_mode_and_instance(methods):
     module = Retraining(Merging(), lr=0.1)
@@ -162,6 +164,7 @@ class Annotated(Project):
         return self.net(x)
 
 
+@pytest.mark.slow
 def test_annotations_that_cannot_be_evaluated_are_never_read():
     class Local(Annotated):  # copied to the workers with its code
         def loss(self, batch: Missing) -> Missing:  # noqa: F821

@@ -17,6 +17,7 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (50, 32, 32, 3), dtype=np.uin
 LABELS = np.arange(50) % 10
 
 
+@pytest.mark.slow
 @given(st.integers(0, 999), st.sampled_from(["train", "test"]), st.sampled_from([0, 0.1, 100]))
 def test_splits_are_a_seeded_partition(seed, origin, validation):
     rows, again = (Digits(seed=seed, calibration_from=origin, validation=validation).rows for _ in range(2))

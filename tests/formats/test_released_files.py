@@ -20,6 +20,7 @@ def test_predictors_give_the_scores_that_they_gave(name):
     assert load_predictor(VERSION_1 / f"{name}.pt")(inputs).score.tolist() == pytest.approx(SCORES[name], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_tests_as_it_did_and_resumes():
     arguments = ["--ckpt_path", str(VERSION_1 / "multi_swag.ckpt"), "--trainer.accelerator=cpu"]
     (test := Run("test", arguments)).execute()

@@ -116,6 +116,7 @@ def padded(rows, pad, marks, side, extra=0):
     return (tokens, masks[marks]) if marks in masks else tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marks", ["ones_are_real", "true_is_padding", "padding_idx", "nothing"])
 @pytest.mark.parametrize("calibrated_on", ["left", "right"])
 @torch.no_grad()

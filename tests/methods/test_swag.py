@@ -21,6 +21,7 @@ def test_the_mean_weighs_all_snapshots_alike():
     assert moments_of(torch.tensor([[0.0], [3], [6]])).mean == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [3, 20])
 def test_samples_have_the_papers_covariance_across_layers(rank):
     snapshots = torch.randn(6, 2).repeat(1, 2)  # the two layers move in lockstep

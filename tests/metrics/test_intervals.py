@@ -30,6 +30,7 @@ def test_rates_cover_exactly(rate, rows):
     assert rate_estimate(1, rows)[1:] == pytest.approx(stats.binomtest(1, rows).proportion_ci())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("binning", ["width", "mass"])
 @pytest.mark.parametrize(
     ("rows", "sharpness", "offset"), [(100, 1, 0.0), (1000, 8, 0.0), (300, 3, 0.03), (2000, 1, 0.1)]
@@ -47,6 +48,7 @@ def test_the_ece_interval_is_still_narrow_enough_to_use():
     assert 0.02 < metric.estimate().low < 0.05 < metric.estimate().high < 0.07
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [m.NegativeLogLikelihood, m.BrierScore])
 @pytest.mark.parametrize(("rows", "sharpness"), [(50, 1), (400, 4)])
 def test_means_cover(kind, rows, sharpness):

@@ -48,6 +48,7 @@ def test_other_shapes_and_a_reset_that_equals_a_new_instance(kind, backbone):
     assert same_weights(module, make(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "score", "draws"),
     [

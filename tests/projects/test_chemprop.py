@@ -96,6 +96,7 @@ def test_scaled_training_rows_cannot_serve_a_method():
         fit_and_test(regressor(scaler), splits, Laplace(8), calibration=unscaled_rows()["calibration"])
 
 
+@pytest.mark.slow
 def test_predictor_takes_the_call_of_the_step():
     splits = datasets(lambda value: value > 59)
     watch, _ = fit_and_test(classifier(), splits)
@@ -111,6 +112,7 @@ def test_regression_figures_are_the_steps():
     assert logged["test/rmse"] < 0.9 * whole(splits[2]).Y.std()
 
 
+@pytest.mark.slow
 def test_scaled_targets_give_intervals_in_the_tests_units():
     splits, scaler = scaled_datasets()
     _, logged = fit_and_test(regressor(scaler), splits, **unscaled_rows())
@@ -132,6 +134,7 @@ def test_sampled_ensemble_on_scaled_targets_reloads(sampler):
     assert 0.01 < answer.epistemic.mean() < logged["test_clean/rmse"] ** 2
 
 
+@pytest.mark.slow
 def test_binary_figures_are_the_steps():
     splits = datasets(lambda value: value > 59)
     module = classifier()

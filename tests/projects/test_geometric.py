@@ -87,6 +87,7 @@ class TakesData(GraphClassifier):
         return F.log_softmax(self.lin(pyg.nn.global_mean_pool(x, data.batch)), dim=-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("project", [TakesTensors, TakesData])
 def test_figures_are_the_steps(project):
     _, logged = fit_and_test(module=project(), data=Rings())

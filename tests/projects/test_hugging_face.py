@@ -79,6 +79,7 @@ class Transformer(L.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+@pytest.mark.slow
 def test_figures_are_the_steps():
     assert len({batch["input_ids"].shape[1] for batch in Reviews().test_dataloader()}) > 1
     _, logged = fit_and_test(module=Transformer(), data=Reviews())

@@ -1,6 +1,7 @@
 """A project in the shape of the usual Lightning and Hydra template, made wholly from its config."""
 
 import lightning as L
+import pytest
 import torch
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
@@ -158,6 +159,7 @@ def test_figures_are_the_steps():
     assert logged["test_pgd/accuracy"] < logged["test/acc"] - 0.1
 
 
+@pytest.mark.slow
 def test_ensemble_with_dropout_is_gated_and_reloads():
     config = OmegaConf.merge(OmegaConf.create(CONFIG), OmegaConf.create(METHODS))
     monitor, logged = train(config)

@@ -76,6 +76,7 @@ class Attending(nn.Module):
         return self.head(self.attention(x, x, x)[0].flatten(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_an_adapter_on_torchs_attention_changes_the_draws_or_is_refused_before_training(method, monkeypatch):
     monkeypatch.setattr(H.core.network, "SHARED_FROM", 1)
@@ -116,6 +117,7 @@ class Tagged(Reviews):
         return self.loader(32, 3)
 
 
+@pytest.mark.slow
 def test_tokens_get_the_models_own_loss_and_the_same_answer_under_any_padding():
     module = adapted(tags=True)
     module.evaluate = lambda batch, stage: module(**batch).loss

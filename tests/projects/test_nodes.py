@@ -72,6 +72,7 @@ def test_each_stage_counts_its_own_nodes():
     assert logged["test_adaptive/accuracy"] < logged["test_clean/accuracy"] - 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [
@@ -125,6 +126,7 @@ def test_a_step_with_several_masks_is_asked_for_each_stages():
     assert watch.predictor.info["calibration"]["rows"] == 90
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("nodes", "edges"), [(12, 30), (12, 12), (12, 0), (300, 900)])
 def test_a_layer_that_cached_its_graph_answers_for_each_node_of_another(nodes, edges):
     watch, _ = fitted(module=(module := GCN(cached=True)))

@@ -1,5 +1,6 @@
 """A project that imports ``pytorch_lightning``, whose classes are not those of ``lightning.pytorch``."""
 
+import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
@@ -67,6 +68,7 @@ def test_figures_are_the_steps():
     checks.assert_figures_are_the_steps(logged, "test_acc", "test_loss")
 
 
+@pytest.mark.slow
 def test_ensemble_with_dropout_is_gated_and_reloads():
     watch, logged = fit_then_test_the_checkpoint(lambda: [DeepEnsemble(2), MCDropout(8)])
     x, y = blobs(101, 3)

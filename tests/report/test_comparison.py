@@ -14,6 +14,7 @@ def results(net, name, attacks=(), data=5, **about):
     return watch.results[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "rate"), [(1000, 0.2), (200, 0.01)])
 def test_the_paired_interval_of_risk_covers_and_beats_an_unpaired_one(rows, rate):
     covered, widths = 0, []
@@ -30,6 +31,7 @@ def test_the_paired_interval_of_risk_covers_and_beats_an_unpaired_one(rows, rate
     assert rate < 0.1 or max(widths) < 0.6 * 2 * 1.96 * (2 * rate * (1 - rate) / rows) ** 0.5
 
 
+@pytest.mark.slow
 def test_verdicts_speak_of_methods_only_with_several_seeds():
     good = [results(trained(seed=seed), "good", recipe="a", seed=seed) for seed in range(3)]
     bad = [results(mlp(), "bad", recipe="b", seed=seed) for seed in range(6)]
@@ -42,6 +44,7 @@ def test_verdicts_speak_of_methods_only_with_several_seeds():
     assert verdict([good[0], good[0]]) == "within noise"
 
 
+@pytest.mark.slow
 def test_other_data_is_refused_and_other_threats_stand_apart():
     net = trained()
     with pytest.raises(HumbleError, match="different rows"):

@@ -23,6 +23,7 @@ class TakesImages(DummyLogger):
         self.keys = [*vars(self).get("keys", []), key]
 
 
+@pytest.mark.slow
 def test_figures_scalars_and_hyperparameters_arrive_at_the_checkpoints_step():
     def project():
         return Project(nn.Sequential(nn.Flatten(), nn.Dropout(0.1), nn.Linear(16, 3)))
@@ -64,6 +65,7 @@ def test_figures_scalars_and_hyperparameters_arrive_at_the_checkpoints_step():
     assert page.count("data:image/webp") == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 def test_either_packages_logger_gets_the_layout_the_figures_and_what_was_measured(package):
     logger = importlib.import_module(f"{package}.loggers").TensorBoardLogger("logs")

@@ -103,6 +103,7 @@ def reliability_points(results):
     return *points.get_xydata().T, ends, [int(text.get_text()) for text in axes.texts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [20, 1500, 45_000])
 def test_the_reliability_diagram_holds_every_row(rows):
     logits, labels = overconfident(rows)
@@ -317,6 +318,7 @@ def test_galleries_show_the_extreme_rows_with_their_own_captions(run, name):
         assert 0 < y - bottom < 0.1
 
 
+@pytest.mark.slow
 def test_saved_results_give_the_same_figures(run):
     saved = dict(figures.all_figures(Results.load(run.results.folder)))
     lacking = {"novelty", "learning", "confusions" if run.y.is_floating_point() else "residuals"}

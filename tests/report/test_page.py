@@ -35,6 +35,7 @@ def pixels(content):
     return np.asarray(Image.open(io.BytesIO(content)).convert("RGB"), dtype=float)
 
 
+@pytest.mark.slow
 def test_a_stored_reliability_diagram_is_never_shown_and_stored_galleries_are(results):
     (results.folder / "figures").mkdir()
     (results.folder / "figures" / "reliability.png").write_bytes(b"a bare diagonal")
@@ -47,6 +48,7 @@ def test_a_stored_reliability_diagram_is_never_shown_and_stored_galleries_are(re
     assert list(images_of(page_of(saved))) == ["risk coverage", "confusions", "scores", "deferred"]
 
 
+@pytest.mark.slow
 def test_each_run_says_what_was_measured_and_whether_it_was_checked(results):
     def named(name, **additions):
         summary = {key: value for key, value in results.summary.items() if key != "adapter"}
@@ -66,6 +68,7 @@ def test_each_run_says_what_was_measured_and_whether_it_was_checked(results):
     assert [part for part in older if "own step" in part] == []
 
 
+@pytest.mark.slow
 def test_the_meaning_of_wrong_comes_from_the_results(results):
     results.summary["wrong_means"] = "A row is wrong when it is < 1."
     assert "A row is wrong when it is &lt; 1." in page_of(results)
@@ -73,6 +76,7 @@ def test_the_meaning_of_wrong_comes_from_the_results(results):
     assert "None" not in page_of(results).replace("None was found", "")
 
 
+@pytest.mark.slow
 def test_unknown_metrics_are_shown_as_plain_numbers(results):
     clean = results.conditions["clean"]
     clean["metrics"]["mean_overlap"] = {"value": 0.625, "low": 0.5, "high": 0.75}

@@ -91,6 +91,7 @@ def test_higher_is_less_familiar_and_no_answer_changes(score):
     assert results["clean/nll"] == H.evaluate(network, rows)["clean/nll"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_training", [True, False])
 def test_familiar_rows_are_flagged_at_most_at_the_rate(has_training):
     network = trained()
@@ -132,6 +133,7 @@ def test_a_recalibration_keeps_the_training_rows_features():
     assert H.calibrate(old, loader(300, 7), novelty=False)(x).novelty is None
 
 
+@pytest.mark.slow
 def test_the_adaptive_attack_slips_past_it():
     predictor = guarded(H.Novelty(rate=0.3), deferral=0.35)
     x, y = blobs(100, 5)
@@ -156,6 +158,7 @@ def test_the_table_says_why_each_row_was_deferred():
     assert all(("uncertain" in row["reason"]) == (row["score"] > watch.predictor.threshold) for row in rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_it_serves_every_task_alone_in_a_batch_and_after_a_reload(case):
     module = case.module()

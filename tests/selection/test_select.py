@@ -90,6 +90,7 @@ def test_copies_come_only_when_nothing_else_is_left(kinds, by, count):
     assert len({kinds[row] for row in chosen} - {kinds[0]}) == min(count, len(set(kinds)) - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["coverage", "margin", "random"])
 def test_a_long_stream_is_never_held(by, monkeypatch):
     sizes = []
@@ -100,6 +101,7 @@ def test_a_long_stream_is_never_held(by, monkeypatch):
     assert 15_000 < chosen.float().mean() < 45_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES[::3], ids=str)
 def test_every_task_and_kind_of_batch_is_served(case):
     watch = monitor(calibration=case.loader(16, 2))

@@ -212,6 +212,7 @@ def test_nothing_is_kept_for_each_pixel(monkeypatch):
     assert kept(8, 8) - kept(4, 8) < 4 * 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["segmentation", "multilabel"])
 def test_attacks_raise_the_share_of_wrong_positions(name):
     make, step, _ = TASKS[name]

@@ -102,6 +102,7 @@ def assert_own_figures(logged):
     assert logged["test_clean/nll"] == pytest.approx(logged["nll"], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [Averaged, AveragedLater, Swapping, SwappingEachBatch, Auxiliary, Named, Optioned, Normalised]
 )
@@ -114,6 +115,7 @@ def test_the_figures_are_the_steps_own_and_so_is_the_saved_predictor(kind):
         assert F.nll_loss(predictor(x).log_probs, y).item() == pytest.approx(logged["nll"], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Averaged, AveragedLater, Swapping, Auxiliary])
 def test_validation_in_a_fit_measures_the_same_network(kind):
     module = kind()
@@ -168,6 +170,7 @@ def line_in(error):
     return eval(re.search(r"adapter=(Adapter\(.*\))\n", str(error.value))[1], {"Adapter": Adapter, "torch": torch})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Scaled, Tempered, Encoder, Flattening, Mirrored, Sliced])
 @pytest.mark.parametrize("sanity_steps", [0, 2])
 def test_a_step_that_no_call_explains_stops_before_training_with_the_line_that_mends_it(kind, sanity_steps):
@@ -222,6 +225,7 @@ def top_two(logits, target):
     return logits.topk(2, 1).indices.t().eq(target.reshape(1, -1).expand(2, -1)).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "score",
     [
@@ -374,6 +378,7 @@ def test_rows_that_the_loss_ignores_are_left_out():
     assert watch.results[0].conditions["pgd"]["rows"] == watch.predictor.info["calibration"]["rows"] == 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [lambda: SWAG(8), lambda: Laplace(8, prior_precision=1.0), lambda: DeepEnsemble(2)])
 def test_methods_vary_the_average_that_is_evaluated(method):
     watch, logged = fit_and_test(method(), module=Averaged(norm=True), max_epochs=8)
@@ -381,6 +386,7 @@ def test_methods_vary_the_average_that_is_evaluated(method):
     assert logged["test_clean/accuracy"] > logged["accuracy"] - 0.1
 
 
+@pytest.mark.slow
 def test_an_ensembles_members_are_evaluated_with_their_own_swapped_weights():
     module = Swapping()
     ensemble = DeepEnsemble(2)

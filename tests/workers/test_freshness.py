@@ -54,6 +54,7 @@ def test_word_vectors_are_kept_under_a_new_network():
     assert fresh(nn.Sequential(nn.Embedding.from_pretrained(vectors, freeze=False), nn.Linear(32, 3))) == ["1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reinit", ["auto", "all"])
 def test_members_of_a_new_network_are_other_draws_of_its_own_scheme(reinit):
     net = normal(mlp())
