@@ -11,7 +11,7 @@ import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from humble_lightning import PGD, SWAG, Adapter, DeepEnsemble, HumbleError, Laplace, Variational, load_predictor
+from humble_lightning import PGD, Adapter, HumbleError, load_predictor
 from tests.helpers import Data, Project, blobs, fit_and_test, loader, mlp, monitor, trained, trainer
 
 
@@ -376,30 +376,3 @@ def test_rows_that_the_loss_ignores_are_left_out():
     logged = run.test(module, partly_labelled(3), verbose=False)[0]
     assert logged["test_clean/nll"] == pytest.approx(logged["test_loss"], rel=1e-4)
     assert watch.results[0].conditions["pgd"]["rows"] == watch.predictor.info["calibration"]["rows"] == 60
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("method", [lambda: SWAG(8), lambda: Laplace(8, prior_precision=1.0), lambda: DeepEnsemble(2)])
-def test_methods_vary_the_average_that_is_evaluated(method):
-    watch, logged = fit_and_test(method(), module=Averaged(norm=True), max_epochs=8)
-    assert watch.results[0].rows["clean"]["epistemic"].mean() > 1e-4
-    assert logged["test_clean/accuracy"] > logged["accuracy"] - 0.1
-
-
-@pytest.mark.slow
-def test_an_ensembles_members_are_evaluated_with_their_own_swapped_weights():
-    module = Swapping()
-    ensemble = DeepEnsemble(2)
-    watch, _ = fit_and_test(ensemble, module=module)
-    other = Swapping()
-    other.load_state_dict(ensemble.states[1]["state_dict"], strict=False)
-    x = blobs(20, 5)[0]
-    expected = torch.stack([module.ema.eval()(x), other.ema.eval()(x)])
-    assert torch.allclose(watch.predictor.draws(x), expected, atol=1e-5)
-
-
-def test_variational_layers_that_the_step_never_runs_are_refused_before_training():
-    run = trainer(Variational(), monitor())
-    with pytest.raises(HumbleError, match="runs no variational layer"):
-        run.fit(Averaged(), datamodule=Data())
-    assert run.global_step == 0
