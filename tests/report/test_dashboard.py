@@ -114,3 +114,10 @@ def test_an_ensembles_curves_are_those_of_its_mean_and_each_member_has_a_run():
     layout = Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
     for chart in (chart for category in layout.category for chart in category.chart):
         assert any(re.match(chart.multiline.tag[0], tag) for tag in last), chart.title
+
+
+@pytest.mark.parametrize("rows", [0, 20])
+def test_a_fit_without_validation_rows_gets_no_blank_charts(rows):
+    logger = TensorBoardLogger("logs")
+    trainer(monitor(), logger=logger).fit(Project(), loader(64, 1), loader(rows, 2) if rows else [])
+    assert ("custom_scalars__config__" in EventAccumulator(logger.log_dir).Reload().Tags()["tensors"]) == bool(rows)

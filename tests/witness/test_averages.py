@@ -1,6 +1,5 @@
 """Methods on a project whose step evaluates an average of its weights."""
 
-
 import pytest
 import torch
 
