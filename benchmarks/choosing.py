@@ -1,6 +1,8 @@
 """Times BatchBALD, the novelty scores and a sampler's step beside their peers. A ratio is a time over ours."""
 
+import contextlib
 import functools
+import io
 
 import lightning.pytorch as L
 import posteriors
@@ -12,8 +14,9 @@ from pytorch_ood.detector import KNN, RMD
 from timing import race, show
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchvision.models import resnet18
 
-from humble_lightning import SGMCMC, BaselineCNN, Network, NetworkDraws, Predictor, calibrate, select
+from humble_lightning import SGMCMC, BaselineCNN, Network, NetworkDraws, Novelty, Predictor, calibrate, select
 from humble_lightning.core.features import Reading
 from humble_lightning.scores.knn import NearestNeighbours
 from humble_lightning.scores.mahalanobis import Mahalanobis
@@ -21,7 +24,7 @@ from humble_lightning.selection.batchbald import COMBINATIONS
 from humble_lightning.tasks.classification import Classification
 
 
-def batchbald(rows=10_000, draws=32):
+def batchbald(rows=4000, draws=32):
     weights = (torch.randn(10, 32) + 0.5 * torch.randn(draws, 10, 32)) / 2
     network = Network.of(nn.Sequential(nn.Linear(32, 10, bias=False)))
     predictor = Predictor(NetworkDraws(network, draws, {"0.weight": weights}), Classification())
@@ -30,7 +33,8 @@ def batchbald(rows=10_000, draws=32):
 
     def theirs():
         log_probs = predictor.draws(pool).log_softmax(2).transpose(0, 1)
-        return get_batchbald_batch(log_probs, 10, COMBINATIONS, torch.float32).indices
+        with contextlib.redirect_stderr(io.StringIO()):  # its progress bars
+            return get_batchbald_batch(log_probs, 10, COMBINATIONS, torch.float32).indices
 
     outcomes = race(
         {"ours": lambda: select(predictor, pool.split(1000), 10, "batchbald").tolist(), "batchbald_redux": theirs}, 1
@@ -42,9 +46,11 @@ def batchbald(rows=10_000, draws=32):
 
 def novelty_scores(rows=10_000, width=512):
     classes = torch.arange(rows) % 10
-    familiar, new = (torch.randn(10, width)[classes] + 3 * torch.randn(rows, width) for _ in range(2))
+    centres = torch.randn(10, width)[classes]
+    familiar = centres + torch.randn(rows, width)
+    new = torch.rand(rows, 1) * centres + torch.randn(rows, width)  # from familiar to of no class
     for kind, peer in (
-        (NearestNeighbours, functools.partial(KNN, None, k=5)),
+        (NearestNeighbours, functools.partial(KNN, None, k=5, normalize=True)),
         (Mahalanobis, functools.partial(RMD, None)),
     ):
         contestants = {
@@ -58,16 +64,15 @@ def novelty_scores(rows=10_000, width=512):
 
 
 @torch.no_grad()
-def novelty_in_a_pass(rows=1000):
-    images = torch.rand(rows, 3, 32, 32)
-    batches = [(part, torch.arange(250) % 10) for part in images.split(250)]
-    plain = calibrate(BaselineCNN(), batches)
-    guarded = calibrate(plain, batches, training=batches * 10, novelty=True)
-    contestants = {
-        name: lambda predictor=predictor: [predictor(part) for part, _ in batches]
-        for name, predictor in {"with novelty": guarded, "without": plain}.items()
-    }
-    show(f"The published CNN's Predictor on {rows:,} images, with 10,000 training rows' features", race(contestants, 7))
+def novelty_in_a_pass(name, network):
+    images = torch.rand(250, 3, 32, 32)
+    batches = [(images, torch.arange(250) % 10)]
+    predictors = {"no novelty": calibrate(network, batches)}
+    for score in ("combined", "mahalanobis"):
+        training = batches * (40 if score == "combined" else 4)  # only the neighbours' time depends on their number
+        predictors[score] = calibrate(network, batches, training=training, novelty=Novelty(score))
+    contestants = {score: functools.partial(predictor, images) for score, predictor in predictors.items()}
+    show(f"{name}: the Predictor on 250 images, with 10,000 training rows' features", race(contestants, 15))
 
 
 def sampler_step(steps=60):
@@ -103,5 +108,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     batchbald()
     novelty_scores()
-    novelty_in_a_pass()
+    novelty_in_a_pass("The published CNN", BaselineCNN())
+    novelty_in_a_pass("ResNet-18", resnet18(num_classes=10).eval())
     sampler_step()

@@ -26,7 +26,9 @@ from humble_lightning import (
 )
 from humble_lightning.metrics import Agreement, TotalVariation
 
-RESIDUAL = {"backbone": "residual", "hidden": 0, "dropout": 0.1, "optimizer": "sgd", "lr": 0.1, "weight_decay": 5e-4}
+# The widths are those of the reference's ResNet-20.
+RESIDUAL = {"backbone": "residual", "widths": (16, 32, 64), "hidden": 0, "dropout": 0.1}
+RECIPE = {"optimizer": "sgd", "schedule": "one_cycle", "lr": 0.1, "weight_decay": 5e-4}
 CIFAR_ROWS = 4000
 NOISE = 0.3  # in standard deviations of the target
 
@@ -120,7 +122,7 @@ def cifar(images, stored, epochs):
     }
     print("| Method | Accuracy | Agreement | Total variation | Core-minutes |")
     for name, predictor, seconds in predictors(
-        lambda: BaselineCNN(schedule="one_cycle", **RESIDUAL), data, epochs, after_training, in_training
+        lambda: BaselineCNN(**RESIDUAL, **RECIPE), data, epochs, after_training, in_training
     ):
         print(f"| {name} | {against_stored(predictor, batches, reference)} | {seconds / 60:.1f} |", flush=True)
 

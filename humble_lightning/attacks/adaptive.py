@@ -69,9 +69,9 @@ class AdaptivePGD(PGD):
             space = self.space(part)
             return self._climb(space, self._starts(space), _UntilWon(predictor, target[rows]))
 
-        def towards(goal: Tensor, draws: int | None, rows: Index, part: Batch) -> Tensor:
+        def towards(aim: type[_Towards | _TowardsExit], goal: Tensor, rows: Index, part: Batch) -> Tensor:
             space = self.space(part)
-            return self._climb(space, self._starts(space), _Evading(predictor, target[rows], goal[rows], draws))
+            return self._climb(space, self._starts(space), aim(predictor, target[rows], goal[rows]))
 
         def past_the_gate(rows: Index, part: Batch) -> Tensor:
             return self._climb(self.space(part), [best[rows].clone()], _Evading(predictor, target[rows]))
@@ -79,9 +79,9 @@ class AdaptivePGD(PGD):
         valid = ~score.isnan()
         attempt(untargeted, valid)
         for goal in task.attack_goals(clean, target):
-            attempt(functools.partial(towards, goal, None), valid)
+            attempt(functools.partial(towards, _Towards, goal), valid)
             if predictor.early_exit:
-                attempt(functools.partial(towards, goal, predictor.early_exit.counts[0]), valid)
+                attempt(functools.partial(towards, _TowardsExit, goal), valid)
         attempt(past_the_gate, valid & (wrong > 0))
         return best
 
@@ -108,26 +108,16 @@ class _UntilWon(Untargeted):
 
 
 class _Evading(Objective):
-    """Climbs towards ``goal``, or without one down the score. With ``draws``, on so many of the first alone."""
-
-    def __init__(
-        self, predictor: Predictor, target: Tensor, goal: Tensor | None = None, draws: int | None = None
-    ) -> None:
-        super().__init__(predictor, target)
-        self.goal = goal
-        self.draws = draws
-        self.level = -math.inf
+    """Climbs down the score while a row is wrong, and restores the error when it is not."""
 
     def __call__(self, inputs: Inputs) -> Progress:
+        progress, _ = self._evade(self.predictor.observe(inputs, differentiable=True))
+        return progress
+
+    def _evade(self, mixture: Mixture) -> tuple[Progress, Tensor]:
+        """The progress, and which rows are climbing down their novelty."""
         predictor = self.predictor
-        task = predictor.task
-        if self.draws is not None:  # it must be as sure as it can be, since the exit asks for more than the gate
-            mixture = predictor.pooled(inputs, self.draws)
-            assert self.goal is not None
-            loss = task.goal_loss(mixture, self.goal)
-            return Progress(loss, task.wrong(mixture, self.target), merit=loss)
-        mixture = predictor.observe(inputs, differentiable=True)
-        wrong = task.wrong(mixture, self.target)
+        wrong = predictor.task.wrong(mixture, self.target)
         won = _won(predictor, mixture, wrong)
         score = predictor.differentiable_score(mixture)
         flagged = torch.zeros_like(wrong, dtype=torch.bool)
@@ -140,15 +130,46 @@ class _Evading(Objective):
         else:  # a row that is wrong in part can always be more so, as long as it is answered
             hides = flagged | (score > predictor.threshold)
             wrong = wrong * ~hides
-        merit = torch.where(hides, -score, task.attack_loss(mixture, self.target))
-        if self.goal is None:
-            return Progress(merit, wrong, merit, won)
-        self.level = task.winning_level(predictor.score_name, predictor.threshold, mixture)
-        self._pursuing = ~(flagged & hides)
-        return Progress(torch.where(self._pursuing, task.goal_loss(mixture, self.goal), merit), wrong, merit, won)
+        merit = torch.where(hides, -score, predictor.task.attack_loss(mixture, self.target))
+        return Progress(merit, wrong, merit, won), flagged & hides
+
+
+class _Towards(_Evading):
+    """Climbs towards ``goal``, except where a row must first pass for familiar."""
+
+    def __init__(self, predictor: Predictor, target: Tensor, goal: Tensor) -> None:
+        super().__init__(predictor, target)
+        self.goal = goal
+        #: At the latest point: the loss that a win takes at least, and the rows that climb it.
+        self._level = -math.inf
+        self._pursuing = torch.ones(len(goal), dtype=torch.bool, device=goal.device)
+
+    def __call__(self, inputs: Inputs) -> Progress:
+        predictor = self.predictor
+        mixture = predictor.observe(inputs, differentiable=True)
+        progress, unfamiliar = self._evade(mixture)
+        self._level = predictor.task.winning_level(predictor.score_name, predictor.threshold, mixture)
+        self._pursuing = ~unfamiliar
+        loss = torch.where(self._pursuing, predictor.task.goal_loss(mixture, self.goal), progress.merit)
+        return progress._replace(loss=loss)
 
     def done(self, progress: Progress, reach: Callable[[], Tensor]) -> Tensor | None:
-        if progress.won is None or self.level == -math.inf:
+        if progress.won is None or self._level == -math.inf:
             return progress.won
-        hopeless = progress.loss.detach() + OPTIMISM * reach() < self.level
+        hopeless = progress.loss.detach() + OPTIMISM * reach() < self._level
         return progress.won | (hopeless & self._pursuing)
+
+
+class _TowardsExit(Objective):
+    """Makes the first draws as sure of ``goal`` as they can be, since the exit asks for more than the gate."""
+
+    def __init__(self, predictor: Predictor, target: Tensor, goal: Tensor) -> None:
+        super().__init__(predictor, target)
+        self.goal = goal
+
+    def __call__(self, inputs: Inputs) -> Progress:
+        predictor = self.predictor
+        assert predictor.early_exit is not None
+        mixture = predictor.pooled(inputs, predictor.early_exit.counts[0])
+        loss = predictor.task.goal_loss(mixture, self.goal)
+        return Progress(loss, predictor.task.wrong(mixture, self.target), merit=loss)

@@ -48,7 +48,7 @@ class FitValidation:
     def start(self, loader: Any, fingerprint: bool) -> None:
         """Begins one validation. ``fingerprint`` asks for the fingerprints of its rows."""
         self._shard = Shard(self.trainer, loader)
-        self._card = Scorecard(())
+        self._card = Scorecard()
         self._pending: list[Rows] = []
         # One growing block: a small tensor kept for each batch would pin the heap between the large ones.
         self._fingerprints = array("q") if fingerprint else None
@@ -73,7 +73,7 @@ class FitValidation:
         card, *others = self._shard.gather(self.trainer, self._card)
         for other in others:
             card.merge(other)
-        return {f"val_clean/{name}": estimate.value for name, estimate in card.estimates().items()}
+        return card.values("val_clean")
 
     def fingerprints(self) -> Tensor:
         """Of this validation's rows, over all ranks."""
@@ -158,8 +158,5 @@ class FitValidation:
             rows = to_device(rows, "cpu")
             (outputs, target), labelled = self._task.labelled(Batch.of(rows["outputs"], rows["target"]))
             if len(outputs):
-                mixture, prediction = self._task.plain_prediction(outputs)
-                self._card.only = self._task.ungated
-                measures = self._task.measures(prediction, self._task.targets(target, mixture))
-                self._card.feed(measures, rows["position"][labelled])
+                self._card.update_ungated(self._task, outputs[None], target, rows["position"][labelled])
         self._pending.clear()

@@ -12,6 +12,7 @@ from humble_lightning.evaluation import Results
 from humble_lightning.report import dashboard
 from humble_lightning.tasks import task_for
 from humble_lightning.trainer import internals
+from humble_lightning.trainer.loaders import each_loader
 from humble_lightning.witness.finding import Finding
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def declare_columns(trainer: Trainer) -> None:
 
 def lay_out_charts(trainer: Trainer, finding: Finding) -> None:
     """Once the task is known, so that no chart stays blank."""
-    validates = trainer.limit_val_batches and internals.fit_loaders(trainer, "val") not in (None, [])
+    validates = trainer.limit_val_batches and each_loader(internals.fit_loaders(trainer, "val"))
     has_members = any(method.role == "ensemble" for method in methods_of(trainer))
     dashboard.lay_out(trainer.loggers, task_for(finding.adapter).ungated if validates else (), has_members)
 

@@ -292,9 +292,3 @@ class Task(nn.Module, Savable):
     def caption(self, rows: Rows, row: int) -> str:
         """What a gallery says under one row's picture."""
         raise NotImplementedError
-
-    def plain_prediction(self, outputs: Tensor) -> tuple[Mixture, Prediction]:
-        """What one network's outputs say, with no gate."""
-        mixture = self.mix(outputs[None], {}, None)
-        nothing = torch.zeros(len(outputs), dtype=torch.bool, device=outputs.device)
-        return mixture, self.predict(mixture, nothing.float(), nothing)

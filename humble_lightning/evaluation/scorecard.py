@@ -8,6 +8,7 @@ from torch import Tensor
 from humble_lightning import metrics
 from humble_lightning.core.digests import scramble
 from humble_lightning.core.task import Measures, Prediction, Task
+from humble_lightning.core.tensors import at_least_float32
 from humble_lightning.core.trees import Rows, join_rows, take_rows
 from humble_lightning.metrics.deferral import MeanShare, ShareAURC
 from humble_lightning.metrics.positions import Pooled
@@ -37,6 +38,14 @@ class Scorecard:
             outcome |= {"novelty": prediction.novelty, "unfamiliar": prediction.unfamiliar}
         self.parts.append(task.row_values(prediction, target) | columns | outcome)
 
+    def update_ungated(self, task: Task, outputs: Tensor, target: Tensor, positions: Tensor) -> None:
+        """Feeds the metrics that need no gate, from outputs of shape ``(draws, rows, ...)``."""
+        self.only = task.ungated
+        mixture = task.mix(at_least_float32(outputs), {}, None)
+        nothing = torch.zeros(len(positions))
+        prediction = task.predict(mixture, nothing, nothing.bool())
+        self.feed(task.measures(prediction, task.targets(target, mixture)), positions)
+
     def feed(self, measures: Measures, units: Tensor | None = None) -> None:
         """Updates each metric, which is made when it first comes. Rows of one sample have equal ``units``."""
         for name, (make, *values) in measures.items():
@@ -56,6 +65,10 @@ class Scorecard:
     def estimates(self) -> dict[str, metrics.Estimate]:
         """Each metric's value and interval."""
         return {name: metric.estimate() for name, metric in self.metrics.items()}
+
+    def values(self, prefix: str) -> dict[str, float]:
+        """Each metric's value, under the key that loggers get."""
+        return {f"{prefix}/{name}": estimate.value for name, estimate in self.estimates().items()}
 
     def rows(self) -> Rows:
         """Every row's values, in the order of the data."""

@@ -13,6 +13,8 @@ from humble_lightning.metrics.intervals import Estimate, Z
 
 # Binning has a fixed cost, which small batches share until they hold this many rows.
 WAITING_ROWS = 4096
+# A shorter row fills no vector register, so it pays to transpose, which NumPy does three times as fast as torch.
+FEW_CLASSES = 32
 
 
 def bin_sums(confidence: Tensor, right: Tensor, edges: Tensor | int) -> Tensor:
@@ -37,7 +39,7 @@ def bin_sums(confidence: Tensor, right: Tensor, edges: Tensor | int) -> Tensor:
         slots += bins * torch.arange(columns, device=slots.device)
     slots = slots.mul_(2).add_(right).flatten()  # the wrong and the right apart
     confidence = confidence.double().flatten()
-    terms = (confidence.new_ones(1).expand_as(confidence), confidence, confidence.square())
+    terms = (torch.ones_like(confidence), confidence, confidence * confidence)
     count, total, squares = (
         confidence.new_zeros(2 * columns * bins).scatter_add_(0, slots, term).view(columns, bins, 2) for term in terms
     )
@@ -90,10 +92,13 @@ def _top(probs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         confidence, label = probs.max(1)
         return confidence, label == target
     # Finding where a maximum lies costs twice as much as finding it, and only a low one can be tied.
-    confidence = probs.amax(1)
+    if probs.shape[1] < FEW_CLASSES:
+        confidence = torch.from_numpy(probs.numpy().T.copy().max(0))
+    else:
+        confidence = probs.amax(1)
     right = probs.gather(1, target[:, None])[:, 0] == confidence
     unsure = (right & (confidence < 0.52)).nonzero()[:, 0]
-    right[unsure] = probs[unsure].argmax(1) == target[unsure]
+    right[unsure] = probs.index_select(0, unsure).argmax(1) == target[unsure]
     return confidence, right
 
 
@@ -129,7 +134,7 @@ class ExpectedCalibrationError(Estimator):
         """Adds probabilities of shape ``(rows, classes)`` and classes of shape ``(rows,)``."""
         probs, target = checked(probs, target)
         confidence, right = _top(probs, target)
-        signed = confidence * (2 * right - 1)
+        signed = confidence.copysign(right.float() - 0.5)
         if math.isnan(signed.sum()):
             invalid = signed.isnan()
             self.invalid = self.invalid + invalid.sum()

@@ -31,6 +31,8 @@ class BaselineCNN(Learner):
         min_size: A pretrained backbone gets smaller images enlarged until their shorter side is this. One that has a
             fixed size, such as a ViT, gets all images at that size.
         layout: Leave it unset. Saved files describe a pretrained backbone in it, and so open without its folder.
+        mirror: Whether, outside training, to average each image's features with its mirror image's. It doubles the
+            cost of prediction, and suits networks that were trained with ``flip``.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class BaselineCNN(Learner):
         std: list[float] | None = None,
         min_size: int = 128,
         layout: dict[str, Any] | None = None,
+        mirror: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -58,6 +61,7 @@ class BaselineCNN(Learner):
         hidden_width = check_count("hidden", hidden, 0)
         classes = check_count("num_classes", num_classes, 2)
 
+        self.mirror = mirror
         #: The only height and width that the network takes, or ``None`` for any.
         self.size = size if backbone == "plain" else None
         self.backbone: nn.Module
@@ -83,7 +87,9 @@ class BaselineCNN(Learner):
         images = self.normalise(images)
         if self.size is not None and self.size != images.shape[2:]:
             raise HumbleError(f"The model's image_size is {self.size}, and the images are {tuple(images.shape[2:])}.")
-        return self.backbone(images)
+        if self.training or not self.mirror:
+            return self.backbone(images)
+        return (self.backbone(images) + self.backbone(images.flip(3))) / 2
 
     def forward(self, images: Tensor) -> Tensor:
         """Returns logits of shape ``(rows, classes)`` for pixels of shape ``(rows, channels, height, width)``."""

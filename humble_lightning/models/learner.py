@@ -8,11 +8,9 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from humble_lightning.core.labels import class_indices
-from humble_lightning.errors import HumbleError, check_choice, check_positive
+from humble_lightning.errors import HumbleError, check_choice, check_fraction, check_positive
+from humble_lightning.models.muon import Muon
 from humble_lightning.models.pretrained import Pretrained
-
-# The share of the steps over which the one_cycle schedule rises.
-WARM_UP = 0.2
 
 
 class Learner(LightningModule):
@@ -20,23 +18,26 @@ class Learner(LightningModule):
 
     Args:
         lr: The learning rate; its peak under ``one_cycle``.
-        optimizer: AdamW, or SGD with Nesterov momentum.
+        optimizer: AdamW; SGD with Nesterov momentum; or Muon for the convolutions' kernels, with Adam for the rest.
         schedule: A constant rate, or a linear rise and fall.
-        weight_decay: On weight matrices and kernels only.
+        weight_decay: On weight matrices and kernels only; under ``muon``, on kernels only.
+        warm_up: The share of the steps over which ``one_cycle`` rises.
     """
 
     def __init__(
         self,
         lr: float = 1e-3,
-        optimizer: Literal["adam", "sgd"] = "adam",
+        optimizer: Literal["adam", "sgd", "muon"] = "adam",
         schedule: Literal["constant", "one_cycle"] = "constant",
         weight_decay: float = 0.0,
+        warm_up: float = 0.2,
     ) -> None:
         super().__init__()
         self.lr = check_positive("lr", lr)
         self.weight_decay = check_positive("weight_decay", weight_decay, zero=True)
-        self.optimizer = check_choice("optimizer", optimizer, ("adam", "sgd"))
+        self.optimizer = check_choice("optimizer", optimizer, ("adam", "sgd", "muon"))
         self.schedule = check_choice("schedule", schedule, ("constant", "one_cycle"))
+        self.warm_up = check_fraction("warm_up", warm_up)
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         """Returns a batch's mean loss, from what ``forward`` gave."""
@@ -104,13 +105,16 @@ class Learner(LightningModule):
         checkpoint["blueprint"] = self.blueprint()
 
     def _make_optimizer(self) -> torch.optim.Optimizer:
+        least_axes = 3 if self.optimizer == "muon" else 2
         decayed = []
         others = []
         for name, weight in self.named_parameters():
-            if weight.ndim > 1 and not name.endswith("_log_std"):
+            if weight.ndim >= least_axes and not name.endswith("_log_std"):
                 decayed.append(weight)
             else:
                 others.append(weight)
+        if self.optimizer == "muon":
+            return Muon(decayed, others, self.lr, self.weight_decay)
         groups: list[dict[str, Any]] = [{"params": decayed, "weight_decay": self.weight_decay}, {"params": others}]
         # Lightning cannot clip the gradients of an optimiser that unscales them itself.
         fused = not (self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision))
@@ -126,8 +130,8 @@ class Learner(LightningModule):
             raise HumbleError("The one_cycle schedule needs a known end. Set max_epochs or max_steps.")
 
         def factor(step: int) -> float:
-            rising = (step + 1) / (WARM_UP * steps + 1)
-            falling = (steps - step) / ((1 - WARM_UP) * steps)
+            rising = (step + 1) / (self.warm_up * steps + 1)
+            falling = (steps - step) / ((1 - self.warm_up) * steps)
             return max(0.0, min(rising, falling))
 
         return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)

@@ -13,12 +13,12 @@ from humble_lightning.trainer.packages import either
 
 def each_loader(loaders: Any) -> list[Any]:
     """The single loaders in whatever Lightning takes for one or several."""
-    if loaders is None:
+    if loaders is None or (isinstance(loaders, list | tuple | dict) and not loaders):
         return []
     if isinstance(loaders, either("utilities.CombinedLoader")):
         return loaders.flattened
     parts = list(loaders.values()) if isinstance(loaders, dict) else loaders
-    if isinstance(parts, list | tuple) and parts and not any(isinstance(p, tuple | list | dict) for p in parts):
+    if isinstance(parts, list | tuple) and not any(isinstance(p, tuple | list | dict) for p in parts):
         return [loaders] if isinstance(parts[0], torch.Tensor) else list(parts)
     return [loaders]  # one loader, or a list of ready batches
 

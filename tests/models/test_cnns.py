@@ -6,12 +6,15 @@ from torch import nn
 from torch.distributions import Dirichlet
 
 from humble_lightning import (
+    SWAG,
     AdaptivePGD,
     BaselineCNN,
     DeepEnsemble,
     Digits,
     EvidentialCNN,
     HumbleError,
+    Laplace,
+    MCDropout,
     MultiHeadCNN,
     VariationalCNN,
     load_predictor,
@@ -113,3 +116,14 @@ def test_the_evidential_loss_matches_sampling_and_torch():
     module, expected = EvidentialCNN(kl_weight=1), F.nll_loss(samples.log(), target.expand(100_000))
     assert float(module.loss(alpha.log(), target)) == pytest.approx(float(expected), abs=0.005)  # epoch 0: no KL yet
     assert float(module.eval().loss(alpha.log(), target)) == pytest.approx(float(expected + kl), abs=0.005)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("methods", [list, lambda: [Laplace()], lambda: [MCDropout(), DeepEnsemble(2)], lambda: [SWAG(3)]])
+def test_with_mirror_an_image_and_its_mirror_image_get_one_answer(methods):
+    module = BaselineCNN(backbone="residual", mirror=True, optimizer="muon", **SMALL)
+    watch, logged = fit_and_test(*methods(), module=module, data=Digits(flip=True), max_epochs=6)
+    assert logged["test_clean/accuracy"] > 0.7  # mirrored digits are hard
+    images = torch.rand(5, 1, 8, 8)
+    opened = load_predictor(watch.folder / "predictor.pt")
+    torch.testing.assert_close(opened(images.flip(3)).probs, watch.predictor(images).probs)

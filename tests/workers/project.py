@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, IterableDataset
 
 from humble_lightning import PGD, SWAG, AdaptivePGD, DeepEnsemble, Laplace, PredictionWriter, Variational
@@ -79,6 +80,12 @@ elif job == "whole":
     seed_everything(0)
     run.fit(Project(), datamodule=Data())
     found["kl"] = float(run.callback_metrics["variational/kl_per_row"])
+elif job == "curves":
+    seed_everything(0)
+    ensemble = DeepEnsemble(3)
+    run = trainer(ensemble, monitor(), logger=CSVLogger("logs", version=devices * nodes), max_epochs=1, **placed)
+    run.fit(module := Project(), loader(32, 1), loader(11, 2, batch_size=4))
+    found["members"] = [module.state_dict(), *(state["state_dict"] for state in ensemble.states.values())]
 elif job == "evaluate":
     watch = monitor(attacks=[PGD(0.2, 3, restarts=2), AdaptivePGD(0.2, 3, rows=7)], temperature=True)
     for rows in (11, 1):

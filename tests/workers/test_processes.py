@@ -1,5 +1,6 @@
 """Real processes: one device, two gloo ranks, and two nodes on the loopback interface."""
 
+import csv
 import os
 import signal
 import socket
@@ -16,7 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from humble_lightning import SWAG, DeepEnsemble, Variational
 from humble_lightning.workers.pool import MemberError
-from tests.helpers import Data, OneCycle, Project, mlp, same_weights, trainer
+from tests.helpers import Data, OneCycle, Project, blobs, mlp, same_weights, trainer
 
 pytestmark = pytest.mark.slow
 SCRIPT = Path(__file__).with_name("project.py")
@@ -159,3 +160,13 @@ def test_running_out_of_memory_and_diverging_are_named(kind, cause):
     trainer(ensemble := DeepEnsemble(2)).fit(Project(), datamodule=Data(), ckpt_path=saver.best_model_path)
     assert all(weight.isfinite().all() for weight in ensemble.states[1]["state_dict"].values())
     assert ensemble.states[1]["global_step"] == 16
+
+
+def test_under_ddp_the_ensembles_curve_is_that_of_all_members_on_all_rows(launch):
+    states = finish(launch("curves", "two ranks"), "curves-2.pt")["members"]
+    inputs, labels = blobs(11, 2)
+    module = Project().eval()
+    probs = torch.stack([torch.func.functional_call(module, state, inputs).softmax(1) for state in states]).mean(0)
+    with next(Path("logs").rglob("metrics.csv")).open() as file:
+        (logged,) = filter(None, (row["ensemble/val_clean/nll"] for row in csv.DictReader(file)))
+    assert float(logged) == pytest.approx(float(torch.nn.functional.nll_loss(probs.log(), labels)), abs=1e-5)
