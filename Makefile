@@ -9,7 +9,7 @@ PYTHON := $(shell python$(PINNED) $(WHERE) 2>/dev/null || (cd / && python3 $(WHE
 endif
 FOUND := $(shell "$(PYTHON)" -c 'import sys; print(*sys.version_info[:2], sep=".")')
 
-.PHONY: install demo test test-slow test-devices lint bench gpu-check pinned-python supported-python
+.PHONY: install demo test test-slow test-devices lint docs bench gpu-check pinned-python supported-python
 
 install: pinned-python .venv/with-dev
 
@@ -30,6 +30,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/pdoc humble_lightning humble_lightning.metrics humble_lightning.conformance --output-directory docs/api \
+		--docformat google --template-directory docs/api-template --no-show-source
 
 bench: pinned-python .venv-bench/with-peers
 	.venv-bench/bin/python benchmarks/peers.py $(if $(DATA),--data $(DATA))

@@ -32,6 +32,11 @@ class PGD:
     Each step is ``x = project(x + step_size * direction)``, along the sign of the loss's gradient under L∞ and along
     the gradient itself under L2.
 
+    In its methods:
+
+    - ``predictor`` is what is attacked, on a ``batch`` of ``inputs`` and their ``target``.
+    - ``space`` is the input that changes, ``values`` a point in it, and ``gradient`` the loss's there.
+
     Args:
         epsilon: The budget, in the units of ``bounds``: pixels in [0, 1] by default. Text such as ``"8/255"`` works.
         steps: Gradient steps for each start.

@@ -127,7 +127,7 @@ class DriftAlarm:
             self._bet(shares.index_add(0, numbers, self._happened(fields) * weights[:, None]), weight=1)
 
     def count(self, answer: Any) -> None:
-        """In place of ``update``, for a set of inputs in an order of its own, such as by class."""
+        """Takes an ``answer`` in place of ``update``, for a set of inputs in an order of its own, such as by class."""
         fields = {name: getattr(answer, name).detach().cpu() for name in self._watched}
         self._counts += self._happened(fields).sum(0)
         self.rows += len(fields["score"])
@@ -149,7 +149,7 @@ class DriftAlarm:
         return sums | {"version": STATE_VERSION, "rows": self.rows, "settings": self._settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes what ``state_dict`` gave."""
+        """Takes the ``state`` that ``state_dict`` gave."""
         check_version("The alarm's state", state.get("version"), STATE_VERSION)
         if state["settings"] != self._settings:
             raise HumbleError("The alarm's state is of another calibration, or of another rate of false alarms.")

@@ -78,7 +78,13 @@ class Context:
 
 
 class Method(HumbleCallback):
-    """A callback that says which other models are plausible. Subclasses implement ``draws``."""
+    """A callback that says which other models are plausible. Subclasses implement ``draws``.
+
+    In its methods:
+
+    - ``module`` and ``trainer`` are the project's, and ``context`` is all else that draws may use.
+    - ``probe`` holds the untrained network and one batch, and ``checkpoint`` is a file's content.
+    """
 
     #: A Trainer takes at most one ``sampler`` and one ``ensemble``. A ``training`` method makes no draws.
     role: ClassVar[Literal["sampler", "ensemble", "training"]] = "sampler"

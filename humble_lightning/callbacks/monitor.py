@@ -146,7 +146,7 @@ class UncertaintyMonitor(Predicting):
         return self._builder.predictor
 
     def sources(self, trainer: Trainer) -> Sources:
-        """The Trainer's data, with the loaders that this monitor was given."""
+        """The data of ``trainer``, with the loaders that this monitor was given."""
         return Sources(trainer, None, self.calibration, self.training)
 
     def predictor_for(self, trainer: Trainer, module: LightningModule) -> Predictor:

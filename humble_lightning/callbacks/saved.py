@@ -44,7 +44,7 @@ class SavedPredictor(UncertaintyMonitor):
 
     @classmethod
     def like(cls, monitor: UncertaintyMonitor, path: str | Path, recalibrate: bool) -> Self:
-        """One with the settings of a monitor that has not run."""
+        """One with the settings of a ``monitor`` that has not run."""
         saved = cls(path, recalibrate=recalibrate)
         saved.__dict__.update(vars(monitor) | {"_builder": saved._builder})
         saved._check_aims()

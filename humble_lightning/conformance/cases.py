@@ -214,7 +214,12 @@ _PROJECTS = BATCHES | {name: project for name, (project, _) in DENSE.items()}
 
 @dataclass(frozen=True)
 class Case:
-    """One of ``PROBLEMS`` on one of ``BATCHES`` or ``DENSE``."""
+    """A small project to check a method on.
+
+    Args:
+        problem: The kind of prediction, one of ``PROBLEMS``.
+        batches: The kind of batch, one of ``BATCHES`` or ``DENSE``.
+    """
 
     problem: str
     batches: str
@@ -227,18 +232,18 @@ class Case:
         return _PROJECTS[self.batches](PROBLEMS[self.problem])
 
     def examples(self, count: int, seed: int) -> list[Example]:
-        """Rows whose target follows from their inputs, with some noise."""
+        """``count`` rows, drawn by ``seed``, whose target follows from their inputs with some noise."""
         generator = torch.Generator().manual_seed(seed)
         items = torch.rand(count, ITEMS, FEATURES, generator=generator)
         signals = 3 * (items[:, :2, 1:].mean(1) - 0.5) + 0.1 * torch.randn(count, 3, generator=generator)
         return list(zip(items, map(PROBLEMS[self.problem].target, signals), strict=True))
 
     def collate(self, examples: list[Example]) -> Any:
-        """One batch of them."""
+        """One batch of these ``examples``."""
         return _PROJECTS[self.batches].collate(examples)
 
     def loader(self, count: int, seed: int, shuffle: bool = False) -> DataLoader:
-        """Batches of 16 such rows."""
+        """Batches of 16 of the examples for ``count`` and ``seed``; with ``shuffle``, in random order."""
         examples: Any = self.examples(count, seed)
         return DataLoader(examples, batch_size=16, shuffle=shuffle, collate_fn=_PROJECTS[self.batches].collate)
 

@@ -275,6 +275,11 @@ SETUPS = {
 def check_setup(make_method: Callable[[], Method], name: str, accelerator: str = "cpu") -> HumbleError | None:
     """Fits and tests a method under one of ``SETUPS``, with the set-up's callback before it and after it.
 
+    Args:
+        make_method: Gives a new instance of the method. Its class will do.
+        name: The set-up's key in ``SETUPS``.
+        accelerator: Where to fit and test, as for the Trainer.
+
     Returns:
         ``None`` if its figures are the plain network's within noise; or its refusal, if that came before any step.
 

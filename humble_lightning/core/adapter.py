@@ -31,6 +31,11 @@ _ONE_INPUT = Signature(names=("x",), required=("x",), open_ended=False)
 class Adapter:
     """What a project predicts, from what. What is left unset comes from watching its validation or test step.
 
+    In its methods:
+
+    - ``batch`` is one of the project's own, and ``module`` its LightningModule.
+    - ``result`` is all that the network returns. ``paired`` outputs are a mean and a spread.
+
     Args:
         inputs: Where the batch holds the input: a key, a list of keys for positional arguments, a dictionary from
             keywords to keys, or a function of the batch.
@@ -89,7 +94,7 @@ class Adapter:
         return self.inputs_of(batch, module), target
 
     def at(self, stage: str) -> Adapter:
-        """With the mask of one of ``STAGES``, where each has its own."""
+        """With the mask of ``stage``, one of ``STAGES``, where each has its own."""
         return dataclasses.replace(self, mask=self.mask[stage]) if isinstance(self.mask, dict) else self
 
     def mask_of(self, batch: Any) -> Tensor | int | None:
@@ -97,7 +102,7 @@ class Adapter:
         return self.value_of("mask", batch)
 
     def value_of(self, setting: str, batch: Any) -> Any:
-        """What ``mask``, ``groups`` or ``slices`` names in a batch. By default, a named tuple's field of that name."""
+        """What ``setting`` (mask, groups or slices) names in a batch; by default a named tuple's field of that name."""
         key = getattr(self, setting)
         if key is None:
             return getattr(batch, setting, None) if setting != "mask" and isinstance(batch, tuple) else None

@@ -82,7 +82,7 @@ class Batch:
         return dataclasses.replace(self, inputs=inputs, target=target)
 
     def take(self, rows: Index) -> Batch:
-        """The batch of some of these rows."""
+        """The batch of ``rows``, which are some of these."""
         if self.cuttable:
             part = Batch.of(*take_rows((self.inputs, self.target), rows), padding=self.padding)
             return dataclasses.replace(part, tags=self.tags.take(rows))
@@ -92,7 +92,7 @@ class Batch:
         return dataclasses.replace(self, kept=None if everything else kept)
 
     def masked(self, mask: Tensor | int | None) -> tuple[Batch, Tensor | slice]:
-        """Applies an ``Adapter``'s mask. Returns the batch of the rows that count, and where they are in this one.
+        """Applies an adapter's ``mask``. Returns the batch of the rows that count, and where they are in this one.
 
         Positions that do not count lose their label.
         """
@@ -114,7 +114,7 @@ class Batch:
         return dataclasses.replace(self, target=target).take(rows), rows
 
     def select[T](self, values: T) -> T:
-        """From tensors with an entry for each row that ran, the entries of the rows that count."""
+        """From ``values``, tensors with an entry for each row that ran, the entries of the rows that count."""
         return values if self.kept is None else take_rows(values, self.kept)
 
     def span(self, rows: Index) -> Index:
@@ -132,7 +132,7 @@ class Batch:
         return [slice(start, start + rows) for start in range(0, max(1, len(self)), rows)]
 
     def row_of(self, tensor: Tensor) -> Tensor | None:
-        """The row that each entry of an input belongs to, shaped to broadcast against it. ``None`` if unknown."""
+        """The row of each entry of the input ``tensor``, shaped to broadcast against it. ``None`` if unknown."""
         membership = None if self.cuttable else self._membership()
         if membership is not None and tensor.shape[:1] == membership.shape:
             return membership.reshape(-1, *[1] * (tensor.ndim - 1))

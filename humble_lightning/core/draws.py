@@ -31,7 +31,10 @@ type Terms = Callable[[Tensor], Rows]
 
 
 class Draws(nn.Module, Savable):
-    """A fixed, finite set of variants of a network. Maps inputs to outputs of shape ``(draws, rows, ...)``."""
+    """A fixed, finite set of variants of a network. Maps inputs to outputs of shape ``(draws, rows, ...)``.
+
+    Its methods take ``inputs``, which are the network's arguments for one batch, or the ``outputs`` for them.
+    """
 
     count: int
     #: What ``own`` supplies. ``"aleatoric"`` replaces the usual split; any other name is a score.
@@ -50,7 +53,7 @@ class Draws(nn.Module, Savable):
         return [self.count]
 
     def some(self, inputs: Inputs, start: int, stop: int) -> Tensor:
-        """The outputs of the draws from one of ``stages``, or 0, up to a later one."""
+        """The outputs of the draws from ``start``, which is 0 or one of ``stages``, up to ``stop``, a later one."""
         return self(inputs)[start:stop]
 
     def plain(self, inputs: Inputs) -> Tensor:
@@ -96,16 +99,23 @@ class Draws(nn.Module, Savable):
 
 
 class Noise(nn.Module, Savable):
-    """A fixed disturbance of activations that differs from draw to draw."""
+    """A fixed disturbance of activations that differs from draw to draw.
+
+    In its methods:
+
+    - ``architecture`` is the module whose layers it hooks.
+    - ``draw`` is the draw's number, as a tensor that may be vectorised.
+    - ``touched`` is to be called wherever it changes an activation, since all before that runs once.
+    """
 
     def applied(self, architecture: Architecture, draw: Tensor, touched: Callable[[], None]) -> AbstractContextManager:
-        """Disturbs one forward pass, calling ``touched`` as it does. ``draw`` is a tensor, maybe vectorised."""
+        """A context that disturbs one forward pass."""
         raise NotImplementedError
 
     def applied_to(
         self, inputs: Inputs, architecture: Architecture, draw: Tensor, touched: Callable[[], None]
     ) -> AbstractContextManager:
-        """What to define in place of ``applied``, for a disturbance that must see the inputs."""
+        """What to define in place of ``applied``, for a disturbance that must see the ``inputs``."""
         return self.applied(architecture, draw, touched)
 
 
@@ -142,7 +152,7 @@ class NetworkDraws(Draws):
 
     @classmethod
     def from_weights(cls, network: Network, count: int, samples: Iterable[Mapping[str, Tensor]]) -> NetworkDraws:
-        """Stacks ``count`` sets of overrides in host memory, one at a time."""
+        """Stacks ``count`` sets of overrides for ``network`` in host memory, one of ``samples`` at a time."""
         stacked: dict[str, Tensor] = {}
         for draw, sample in enumerate(samples):
             for name, tensor in sample.items():
@@ -191,7 +201,7 @@ class NetworkDraws(Draws):
         return self.base.architecture.differentiate(lambda: self.base(self.laid_out(inputs)), inputs)
 
     def laid_out(self, inputs: Inputs) -> Inputs:
-        """The same inputs, in the memory layout that runs fastest."""
+        """The same ``inputs``, in the memory layout that runs fastest."""
         if self.plan.get("channels_last") and self.base.reference.is_cpu:
             return map_tensors(channels_last, inputs)
         return inputs

@@ -68,13 +68,13 @@ class Network(nn.Module, Savable):
 
     @classmethod
     def of(cls, module: nn.Module, adapter: Adapter | None = None, paired: bool = False) -> Network:
-        """The network that ``module`` is now."""
+        """The network that ``module`` is now, called as ``adapter`` says. A ``paired`` one gives means and spreads."""
         return cls.snapshot(Architecture(module, adapter, paired))
 
     @classmethod
     @torch.inference_mode(False)
     def snapshot(cls, architecture: Architecture, share_frozen: bool = True) -> Network:
-        """Copies the weights that the module has now. Large frozen ones are shared with it."""
+        """Copies the present weights of ``architecture``. With ``share_frozen``, large frozen ones are shared."""
         weights = {}
         for name, tensor in architecture.evaluation_weights().items():
             frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
@@ -83,7 +83,7 @@ class Network(nn.Module, Savable):
         return cls(architecture, weights)
 
     def with_state(self, state_dict: Mapping[str, Tensor]) -> Network:
-        """The same architecture with another fit's weights, sharing all that are equal. Frozen ones may be absent."""
+        """The same with another fit's ``state_dict``, sharing all weights that are equal. Frozen ones may be absent."""
         state = {plain_name(name): value for name, value in state_dict.items() if isinstance(value, Tensor)}
         live = self.architecture.live_weights()
         weights = {}

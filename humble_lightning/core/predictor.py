@@ -31,7 +31,7 @@ class Score(Savable):
     stand_in: str | None
 
     def check(self, task: Task) -> None:
-        """Refuses a task that the score makes no sense for."""
+        """Refuses a ``task`` that the score makes no sense for."""
 
     def __call__(self, predictor: Predictor, inputs: Inputs, mixture: Mixture) -> Tensor:
         """One number for each row. Larger means less sure."""
@@ -58,6 +58,11 @@ class Predictor(nn.Module, Savable):
     """Draws, their calibration and a gate: a differentiable module that gives the same answer in any batch.
 
     ``calibrate``, ``load_predictor`` and the monitor make one.
+
+    In its methods:
+
+    - ``inputs`` are the network's arguments for one batch.
+    - ``mixture`` is what ``observe`` gave for them, and ``score`` what ``gate`` did.
 
     Args:
         draws: The plausible models.

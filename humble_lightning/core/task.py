@@ -54,6 +54,14 @@ class Scored:
 class Task(nn.Module, Savable):
     """Turns the draws' outputs into a prediction, and says how to calibrate, measure, attack and show it.
 
+    In its methods:
+
+    - ``inputs`` are a batch's, ``draws`` are the Predictor's, and ``outputs`` are what a network or the draws give.
+    - ``mixture`` is what ``mix`` made of them, with the draws' ``own`` values; ``prediction`` is what ``predict`` gave.
+    - ``target`` has each row's truth, and ``goal`` the wrong answer that an attack pursues.
+    - ``score`` is the gate's, as its ``name`` or its values. Rows above ``threshold`` are ``deferred``.
+    - ``rows`` holds the numbers that were kept of each row, and ``metrics`` the figures of all of them.
+
     Args:
         output: What the network's outputs are: one of ``outputs``.
         conformal: The prediction sets or intervals.
@@ -99,7 +107,7 @@ class Task(nn.Module, Savable):
 
     @classmethod
     def aiming_at(cls, aims: Aims, output: str, names: list[str] | None, ignore_index: int | None) -> Self:
-        """A task that is yet to be calibrated. It refuses aims that make no sense for it."""
+        """A task that is yet to be calibrated. It refuses ``aims`` that make no sense for it."""
         raise NotImplementedError
 
     # Reading a project
@@ -114,7 +122,7 @@ class Task(nn.Module, Savable):
         return False
 
     def explains(self, outputs: Tensor, target: Any, scored: Scored) -> bool:
-        """Whether a step that scored this meant the prediction that these outputs give, and this target."""
+        """Whether a step that ``scored`` this meant the prediction that these outputs give, and this target."""
         raise NotImplementedError
 
     def check_outputs(self, outputs: Tensor, squashed: bool) -> None:
@@ -254,7 +262,7 @@ class Task(nn.Module, Savable):
         raise NotImplementedError
 
     def likeness(self, prediction: Prediction, reference: Prediction) -> Measures:
-        """The metrics of how close a prediction comes to another model's."""
+        """The metrics of how close a prediction comes to ``reference``, which is another model's."""
         raise HumbleError(f"A reference can be compared with in classification and regression, not {self.kind}.")
 
     def row_values(self, prediction: Prediction, target: Tensor) -> Rows:
@@ -286,9 +294,9 @@ class Task(nn.Module, Savable):
         raise NotImplementedError
 
     def pictures(self, image: Tensor, mixture: Mixture, target: Tensor) -> dict[str, Tensor]:
-        """What a gallery shows of one row, by title. Each has the shape ``(1 or 3, height, width)``."""
+        """What a gallery shows of a row's ``image``, by title. Each has the shape ``(1 or 3, height, width)``."""
         return {"image": image} if image.ndim == 3 and len(image) in (1, 3) else {}
 
     def caption(self, rows: Rows, row: int) -> str:
-        """What a gallery says under one row's picture."""
+        """What a gallery says under the picture of the one numbered ``row``."""
         raise NotImplementedError

@@ -73,32 +73,32 @@ class Results:
         return [*notes, *(check["message"] for check in self.summary["checks"])]
 
     def warn(self, check: str, messages: Iterable[str]) -> None:
-        """Adds what a further check found."""
+        """Adds the ``messages`` of a further ``check``, which is its name."""
         self.summary["checks"] += [{"check": check, "message": message} for message in messages]
 
     def under(self, threat: str) -> dict[str, dict[str, Any]]:
-        """The conditions of one threat, such as ``pgd``."""
+        """The conditions of one ``threat``, such as ``pgd``."""
         return {name: condition for name, condition in self.conditions.items() if condition["threat"] == threat}
 
     def estimate(self, condition: str, metric: str) -> Estimate:
-        """One figure with its 95% interval."""
+        """One ``metric`` under one ``condition``, such as ``clean``, with its 95% interval."""
         return as_estimate(self.conditions[condition]["metrics"][metric])
 
     def by_class(self, condition: str = "clean") -> dict[str, dict[str, Estimate]]:
-        """Each true class's ``deferral``, ``risk``, ``misses`` and ``set_coverage``; in regression, each range's."""
+        """Each true class's deferral, risk, misses and coverage under ``condition``; in regression, each range's."""
         return _by_name(self.conditions[condition].get("classes", []))
 
     def by_slice(self, condition: str = "clean") -> dict[str, dict[str, Estimate]]:
-        """The same for each of ``slices=``."""
+        """The same for each of ``slices=``, under ``condition``."""
         return _by_name(self.conditions[condition].get("slices", []))
 
     def scalars(self, stage: str) -> dict[str, float]:
-        """Every figure under the key that loggers get."""
+        """Every figure under the key that loggers get, which begins with ``stage``."""
         figures = {key: self[key] for key in self} | self.summary.get("diagnostics", {})
         return {f"{stage}_{key}": value for key, value in figures.items()}
 
     def save(self, folder: str | Path) -> None:
-        """Writes two files. The summary comes last, so a folder that has one is complete."""
+        """Writes two files into ``folder``. The summary comes last, so a folder that has one is complete."""
         folder = Path(folder)
         with atomic(folder / ROWS) as scratch:
             torch.save(self.rows, scratch)
@@ -107,7 +107,7 @@ class Results:
 
     @classmethod
     def load(cls, path: str | Path) -> Results:
-        """From a results file of any released version, or a folder with exactly one below it."""
+        """From ``path``: a results file of any released version, or a folder with exactly one below it."""
         file = _summary_file(existing(path, "run"))
         try:
             summary = json.loads(file.read_bytes())

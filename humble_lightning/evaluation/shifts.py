@@ -51,13 +51,13 @@ class Shift:
             raise HumbleError("A shift needs at least one severity.")
 
     def check(self, batch: Batch) -> None:
-        """Refuses a kind of batch that holds no images."""
+        """Refuses a kind of ``batch`` that holds no images."""
         shape = Perturbed(batch, None, self.mean, self.std, self.key).clean.shape
         if len(shape) != 4 or shape[1] not in (1, 3):
             raise HumbleError(f"Shifts need images of shape (rows, 1 or 3, height, width), not {tuple(shape)}.")
 
     def check_task(self, task: Task) -> None:
-        """Refuses to move pixels away from their labels."""
+        """Refuses to move pixels away from their labels, in a ``task`` that has one at each."""
         if self.name == "rotation" and task.spatial:
             raise HumbleError(f"A rotation would move pixels away from their labels in {task.kind}. Use another shift.")
 

@@ -205,7 +205,7 @@ def variational_layers(module: nn.Module) -> dict[str, VariationalLayer]:
 
 
 def kl_divergence(module: nn.Module) -> Tensor:
-    """The KL divergence of all variational layers from their zero-mean Gaussian priors.
+    """The KL divergence of all variational layers of ``module`` from their zero-mean Gaussian priors.
 
     Each weight with mean ``m``, deviation ``s`` and prior deviation ``p`` adds ``log(p / s) + (s² + m²) / 2p² - 1/2``.
 

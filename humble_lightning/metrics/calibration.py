@@ -86,16 +86,19 @@ def calibration_error(sums: Tensor) -> Estimate:
     return Estimate(*(float(part.mean()) / rows for part in (value, low, high)))
 
 
+def _row_maxima(probs: Tensor) -> Tensor:
+    if probs.shape[1] < FEW_CLASSES:
+        return torch.from_numpy(probs.numpy().T.copy().max(0))
+    return probs.amax(1)
+
+
 def _top(probs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """The top probability, and whether the target is the first class to have it."""
     if len(probs) < WAITING_ROWS or not probs.is_cpu:
         confidence, label = probs.max(1)
         return confidence, label == target
     # Finding where a maximum lies costs twice as much as finding it, and only a low one can be tied.
-    if probs.shape[1] < FEW_CLASSES:
-        confidence = torch.from_numpy(probs.numpy().T.copy().max(0))
-    else:
-        confidence = probs.amax(1)
+    confidence = _row_maxima(probs)
     right = probs.gather(1, target[:, None])[:, 0] == confidence
     unsure = (right & (confidence < 0.52)).nonzero()[:, 0]
     right[unsure] = probs.index_select(0, unsure).argmax(1) == target[unsure]

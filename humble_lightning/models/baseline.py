@@ -30,6 +30,7 @@ class BaselineCNN(Learner):
         std: See ``mean``.
         min_size: A pretrained backbone gets smaller images enlarged until their shorter side is this. One that has a
             fixed size, such as a ViT, gets all images at that size.
+        fixed_size: That size, in place of the one of pretraining. Its position embeddings are resampled.
         layout: Leave it unset. Saved files describe a pretrained backbone in it, and so open without its folder.
         mirror: Whether, outside training, to average each image's features with its mirror image's. It doubles the
             cost of prediction, and suits networks that were trained with ``flip``.
@@ -49,6 +50,7 @@ class BaselineCNN(Learner):
         min_size: int = 128,
         layout: dict[str, Any] | None = None,
         mirror: bool = False,
+        fixed_size: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -70,7 +72,7 @@ class BaselineCNN(Learner):
             self.backbone, features = BACKBONES[backbone](in_channels, stages, size)
         else:
             found = find_layout(str(backbone), plain(layout))
-            pretrained = Pretrained(found, min_size)
+            pretrained = Pretrained(found if fixed_size is None else found.at_size(fixed_size), min_size)
             self.normalise = Normalise(in_channels, mean or found.mean, std or found.std, found.input_size[0])
             self.backbone = pretrained
             features = pretrained.features
@@ -78,12 +80,12 @@ class BaselineCNN(Learner):
         self.head = self.make_head(features, hidden_width, dropout, classes)
 
     def make_head(self, features: int, hidden: int, dropout: float, classes: int) -> nn.Module:
-        """Returns the layers that map ``(rows, features)`` to logits of shape ``(rows, classes)``."""
+        """Returns the layers that map so many ``features`` to the logits of so many ``classes``."""
         layers = hidden_layer(features, hidden)
         return nn.Sequential(*layers, nn.Dropout(dropout), nn.Linear(hidden or features, classes))
 
     def features(self, images: Tensor) -> Tensor:
-        """Returns ``(rows, features)`` for pixels of shape ``(rows, channels, height, width)``."""
+        """Returns ``(rows, features)`` for ``images`` of shape ``(rows, channels, height, width)``."""
         images = self.normalise(images)
         if self.size is not None and self.size != images.shape[2:]:
             raise HumbleError(f"The model's image_size is {self.size}, and the images are {tuple(images.shape[2:])}.")

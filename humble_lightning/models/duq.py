@@ -66,7 +66,7 @@ class DUQCNN(BaselineCNN):
         return loss + self.penalty * (lengths - 1).square().mean()
 
     def own_draws(self, network: Network, generator: torch.Generator) -> Draws:
-        """Returns one draw, which has the distance to the nearest centroid."""
+        """Returns one draw of ``network``, which has the distance to the nearest centroid. ``generator`` is unused."""
         return KernelDraws(network)
 
 

@@ -48,7 +48,7 @@ class EvidentialCNN(BaselineCNN):
         return (cross_entropy + kl_weight * kl_from_uniform(misleading_alpha)).mean()
 
     def own_draws(self, network: Network, generator: torch.Generator) -> Draws:
-        """Returns one draw, whose uncertainty is that of its Dirichlet."""
+        """Returns one draw of ``network``, whose uncertainty is that of its Dirichlet. ``generator`` is unused."""
         return DirichletDraws(network)
 
     def _annealing(self) -> float:

@@ -50,7 +50,7 @@ class MultiHeadCNN(BaselineCNN):
         return torch.stack(losses).mean()
 
     def own_draws(self, network: Network, generator: torch.Generator) -> Draws:
-        """Returns one draw for each head."""
+        """Returns one draw for each head of ``network``. ``generator`` is unused."""
         return NetworkDraws(network, self.heads, noise=OneHead())
 
 

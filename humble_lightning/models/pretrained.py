@@ -6,7 +6,7 @@ from a safetensors file, and only if no checkpoint has supplied them.
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from humble_lightning.errors import HumbleError
+from humble_lightning.errors import HumbleError, check_count
 from humble_lightning.files import local
 
 HUB_PREFIX = "timm/"
@@ -49,6 +49,14 @@ class Layout:
     fixed_size: bool
     mean: list[float]
     std: list[float]
+
+    def at_size(self, side: int) -> Layout:
+        """Returns the same network of a fixed size, built for squares of this ``side``."""
+        if not self.fixed_size:
+            raise HumbleError(f"{self.source} takes images of any size, so it has no fixed_size. Set min_size.")
+        side = check_count("fixed_size", side)
+        arguments = {name: value for name, value in self.arguments.items() if name != "img_size"}
+        return replace(self, arguments=arguments, input_size=[self.input_size[0], side, side])
 
 
 def find_layout(source: str, stored: dict[str, Any] | None) -> Layout:

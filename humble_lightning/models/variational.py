@@ -49,5 +49,5 @@ class VariationalCNN(BaselineCNN):
         return with_kl(self, cross_entropy, self.kl_weight, self._rows)
 
     def own_draws(self, network: Network, generator: torch.Generator) -> Draws:
-        """Returns ``samples`` draws of the weights."""
+        """Returns ``samples`` draws of the weights of ``network``, by ``generator``."""
         return variational_draws(network, self.samples, generator)

@@ -28,7 +28,13 @@ type Images = dict[str, bytes]
 
 
 def write_report(runs: Results | Sequence[Results], path: str | Path, title: str = "Report") -> None:
-    """Writes the page of one run, or that compares several, to ``path``, and its numbers to a JSON file beside it."""
+    """Writes a report, and its numbers to a JSON file beside it.
+
+    Args:
+        runs: The results of one run, or of several to compare.
+        path: The HTML file.
+        title: The page's heading.
+    """
     runs = [runs] if isinstance(runs, Results) else runs
     path = Path(path)
     comparisons = [

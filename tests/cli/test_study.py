@@ -117,7 +117,8 @@ model: {init_args: {widths: [4]}}
 monitor: {report: false, ood: d.npz}
 trainer: {limit_train_batches: 1, max_epochs: 20, enable_progress_bar: false, accelerator: cpu}
 """)
-    main(["study", config.stem, "--output", "out", "--config", "small.yaml"])
+    no_download = ["--model.backbone", "residual"] if config.stem == "fine_tuned" else []
+    main(["study", config.stem, "--output", "out", "--config", "small.yaml", *no_download])
     (report,) = Path("out").glob("report-*.json")
     assert [run["name"] for run in json.loads(report.read_text())["runs"]] == [
         e.name for e in read_study(config.stem, []).entries

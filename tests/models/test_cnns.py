@@ -119,7 +119,9 @@ def test_the_evidential_loss_matches_sampling_and_torch():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("methods", [list, lambda: [Laplace()], lambda: [MCDropout(), DeepEnsemble(2)], lambda: [SWAG(3)]])
+@pytest.mark.parametrize(
+    "methods", [list, lambda: [Laplace()], lambda: [MCDropout(), DeepEnsemble(2)], lambda: [SWAG(3)]]
+)
 def test_with_mirror_an_image_and_its_mirror_image_get_one_answer(methods):
     module = BaselineCNN(backbone="residual", mirror=True, optimizer="muon", **SMALL)
     watch, logged = fit_and_test(*methods(), module=module, data=Digits(flip=True), max_epochs=6)

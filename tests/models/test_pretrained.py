@@ -141,6 +141,19 @@ def test_each_method_starts_from_the_weights_and_deploys_without_the_folder(case
     torch.testing.assert_close(torch.from_numpy(probs), predictor(pixels).probs, atol=1e-4, rtol=0)
 
 
+def test_a_transformer_at_another_size_is_what_timm_makes_of_it():
+    network = publish("test_vit", img_size=32, depth=1)
+    network.set_input_size(48)
+    module = BaselineCNN(fixed_size=48, **SMALL).eval()
+    module.load_pretrained()
+    pixels = torch.rand(2, 3, 48, 48)
+    normalised = (pixels - torch.tensor(MEAN)[:, None, None]) / torch.tensor(STD)[:, None, None]
+    expected = network.forward_head(network.forward_features(normalised), pre_logits=True)
+    torch.testing.assert_close(module.features(pixels), expected)
+    with pytest.raises(HumbleError, match="Set min_size"):
+        BaselineCNN(backbone="timm/resnet18.a1_in1k", fixed_size=48)
+
+
 @pytest.mark.slow
 def test_a_transformer_exports_for_grey_images_that_it_shrinks():
     publish("test_vit", img_size=32, depth=1)
