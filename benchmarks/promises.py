@@ -168,11 +168,12 @@ def print_answered(trials):
 
 
 def print_times(rounds=3):
-    """To calibrate on a million rows, and to answer for a million more."""
-    logits, sick, _ = sample(Clinic(10**6, 1), seed=0)
-    new = sample(Clinic(10**6, 1), seed=1)[0]
-    print("| Promise | Ours | MAPIE | Ratio |")
+    """To calibrate on some rows, and to answer for as many more."""
+    print("| Promise | Rows | Ours | MAPIE | Ratio |")
     for promise, aims in PROMISES.items():
+        rows = 20_000 if promise == "max_missed" else 10**6  # on a million, MAPIE takes many minutes
+        logits, sick, _ = sample(Clinic(rows, 1), seed=0)
+        new = sample(Clinic(rows, 1), seed=1)[0]
         times = []
         for _ in range(rounds):
             start = time.perf_counter()
@@ -181,7 +182,7 @@ def print_times(rounds=3):
             MAPIE[promise](logits, sick, **aims)(new)
             times.append((middle - start, time.perf_counter() - middle))
         ours, theirs = map(statistics.median, zip(*times, strict=True))
-        print(f"| {promise} | {ours:.2f} s | {theirs:.2f} s | {theirs / ours:.1f} |")
+        print(f"| {promise} | {rows:,} | {ours:.2f} s | {theirs:.2f} s | {theirs / ours:.1f} |")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Times each interface on inputs that nothing was tuned to, beside the least that the job could cost."""
 
 import argparse
+import functools
 import subprocess
 import sys
 import tempfile
@@ -131,13 +132,28 @@ def ece():
             metric.update(*batch)
         return metric.compute()
 
-    for count, batch in ((1_000_000, 10_000), (20_000, 32)):
+    for count, batch in ((1_000_000, 1_000_000), (1_000_000, 10_000), (20_000, 32)):
         batches = [(x.softmax(1), y) for x, y in rows(count, (10,), 10, batch)]
         contestants = {
             "ours": lambda batches=batches: feed(metrics.ExpectedCalibrationError, batches),
             "torchmetrics": lambda batches=batches: feed(lambda: MulticlassCalibrationError(10), batches),
         }
-        show(f"ECE of {count:,} rows in batches of {batch:,}", race(contestants, 3))
+        show(f"ECE of {count:,} rows in batches of {batch:,}", race(contestants, 9))
+
+
+def compiled():
+    batches = rows(640, (3, 32, 32), 10, 64)
+
+    def train(network):
+        for images, labels in batches:
+            nn.functional.cross_entropy(network(images), labels).backward()
+
+    for backbone in ("plain", "residual"):
+        module = BaselineCNN(backbone=backbone)
+        networks = {"as it is": module, "with torch.compile": torch.compile(module)}
+        contestants = {name: functools.partial(train, network) for name, network in networks.items()}
+        show(f"Ten training steps of the {backbone} CNN: the first time", race(contestants, 1))
+        show("And again", race(contestants, 3))
 
 
 def files():
@@ -187,7 +203,8 @@ def start_up():
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (resnet, transformer, single, attacks, many_rows, ece, files, start_up)}
+    in_order = (ece, resnet, transformer, single, attacks, many_rows, compiled, files, start_up)
+    jobs = {job.__name__: job for job in in_order}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=list(jobs))
     hush()

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from humble_lightning.data import *  # noqa: F403
     from humble_lightning.models import *  # noqa: F403
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use: Lightning takes seconds to load, and a deployed Predictor does not need it.
 _EXPORTS = {

@@ -87,9 +87,9 @@ class Regression(Task):
             raise HumbleError(
                 "Temperature scaling is for classification. Regression intervals are calibrated conformally."
             )
-        if aims.max_missed is not None or aims.costs:
+        if aims.max_missed is not None or aims.costs or (aims.conformal and aims.conformal.per_class):
             raise HumbleError(
-                "max_missed and costs need classes. In regression, conformal= sets the intervals' coverage."
+                "max_missed, costs and per_class need classes. In regression, conformal= sets the intervals' coverage."
             )
         return cls(output, aims.conformal, names, ignore_index=ignore_index)
 

@@ -143,9 +143,11 @@ def test_risk_against_coverage_and_the_gates_dot(run):
     inputs = {
         "Clean": run.x,
         "Direct PGD, L∞ 8/255": PGD(8 / 255, 2)(run.predictor, run.x, run.y),
-        "Adaptive PGD, L∞ 8/255": AdaptivePGD(8 / 255, 2)(run.predictor, run.x[:40], run.y[:40]),
     }
     curves = labelled(axes)
+    evaded = run.outcome(AdaptivePGD(8 / 255, 2)(run.predictor, run.x[:40], run.y[:40]))
+    only_the_gate = [[1 - evaded.deferred.mean()], [evaded.error[~evaded.deferred].mean()]]
+    assert_allclose(curves.pop("Adaptive PGD, L∞ 8/255"), only_the_gate, atol=1e-5)
     assert list(curves) == list(inputs)
     for (label, x), dot in zip(inputs.items(), axes.lines[1::2], strict=True):
         outcome = run.outcome(x)

@@ -66,7 +66,10 @@ def risk_coverage(results: Results) -> Figure | None:
     title = "Error among the answered; dots mark the gate"
     figure, axes = single_panel(title, "Share answered", error_name)
     for name, label in _main_conditions(results).items():
-        if "error" in results.rows[name]:
+        if name == "adaptive":
+            # It stops once it is past this gate, so a curve would make any stricter one look like a defence.
+            _mark_gate(axes, results.rows[name], COLOURS[name], label)
+        elif "error" in results.rows[name]:
             _draw_risk_curve(axes, results.rows[name], label, COLOURS[name], DASHES[name])
     if not axes.lines:
         return None
@@ -87,12 +90,15 @@ def _draw_risk_curve(axes: Axes, rows: dict[str, Tensor], label: str, colour: st
     shown = first + evenly_spaced(len(risk) - first, CURVE_POINTS)
     coverage = (shown + 1) / len(finite)
     axes.plot(coverage, risk[shown], color=colour, linestyle=dashes, label=label)
+    _mark_gate(axes, rows, colour)
 
+
+def _mark_gate(axes: Axes, rows: dict[str, Tensor], colour: str, label: str | None = None) -> None:
     answered = ~rows["deferred"]
     if answered.any():
-        gate_coverage = float(answered.double().mean())
-        gate_risk = float(rows["error"][answered].mean())
-        axes.plot(gate_coverage, gate_risk, "o", color=colour, clip_on=False)
+        coverage = float(answered.double().mean())
+        risk = float(rows["error"][answered].mean())
+        axes.plot(coverage, risk, "o", color=colour, clip_on=False, label=label)
 
 
 @styled
