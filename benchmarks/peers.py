@@ -69,7 +69,8 @@ class Bench:
     def trained(self):
         """A short fit with SWAG, so that answers are worth comparing."""
         L.seed_everything(0)
-        module, self.swag = BaselineCNN(), SWAG(30, start=0.9)
+        module = BaselineCNN()
+        self.swag = SWAG(30, start=0.25 if self.is_rehearsal else 0.9)
         L.Trainer(max_epochs=1, callbacks=[self.swag], accelerator=self.device, **QUIET).fit(
             module, datamodule=self.data()
         )
