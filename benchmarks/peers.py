@@ -268,7 +268,9 @@ class Bench:
     def their_loader(self, workers):
         rows = self.cifar.content.parts["train"][: 256 if self.is_rehearsal else TRAINING_ROWS]
         photos = Transformed(self.cifar.content.inputs[rows].numpy(), self.cifar.content.targets[rows].tolist())
-        return DataLoader(photos, 64, shuffle=True, num_workers=workers)
+        # Forked, which spares the peer its imports, and leaves the fork server to our ensemble's workers.
+        context = "fork" if workers else None
+        return DataLoader(photos, 64, shuffle=True, num_workers=workers, multiprocessing_context=context)
 
     def fit_theirs(self, make, workers, members=1):
         from torch_uncertainty.methods import deep_ensembles
