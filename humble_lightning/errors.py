@@ -41,6 +41,12 @@ def check_positive(name: str, value: Any, *, zero: bool = False) -> float:
     raise HumbleError(f"{name} must be a finite number {bound}, not {value!r}.")
 
 
+def check_sides(name: str, value: Any) -> tuple[int, int]:
+    """Returns an image's height and width, from both or from the side of a square."""
+    height, width = (value, value) if isinstance(value, int) else value
+    return check_count(name, height), check_count(name, width)
+
+
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> Any:
     """Returns ``value`` if it is one of ``choices``."""
     if value not in choices:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from humble_lightning.calibration.bounds import bets, log_gains, p_value, unit_weights
+from humble_lightning.core.tensors import nan_as_largest
 
 
 def conformal_quantile(
@@ -30,7 +31,7 @@ def conformal_quantile(
         weights: Of each score within its unit.
         confidence: With which the promise holds for this very calibration (Bates et al., 2021), and not on average.
     """
-    scores = scores.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
+    scores = nan_as_largest(scores)
     numbers, weights, count = (None, None, len(scores)) if units is None else unit_weights(units, weights)
     if numbers is None or weights is None or count == len(scores):
         rank = _rank(count, coverage, confidence)

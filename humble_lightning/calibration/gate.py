@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from humble_lightning.calibration.bounds import bets, log_gains, p_value, unit_weights
+from humble_lightning.core.tensors import nan_as_largest
 
 GRID_POINTS = 100
 STARTS = 5
@@ -16,7 +17,7 @@ def deferral_threshold(scores: Tensor, deferral: float) -> float:
     """The threshold that defers the largest share of ``scores`` that ties allow without passing ``deferral``."""
     if deferral in (0, 1):
         return math.inf if deferral == 0 else -math.inf
-    scores = scores.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
+    scores = nan_as_largest(scores)
     last = scores.kthvalue(len(scores) - math.floor(len(scores) * deferral + 1e-9)).values
     above = scores[(scores > last) & scores.isfinite()]
     if not len(above):  # a little higher, so that rows tied at it are answered in any precision

@@ -21,7 +21,7 @@ from humble_lightning.errors import HumbleError
 from humble_lightning.evaluation import Results
 from humble_lightning.evaluation.evaluator import Evaluator, unfamiliar_rows
 from humble_lightning.evaluation.leaks import check_test_rows, shared_rows
-from humble_lightning.files import writable
+from humble_lightning.files import is_remote, writable
 from humble_lightning.trainer.loaders import drops_rows, each_loader, row_total
 from humble_lightning.trainer.names import check_same_classes
 from humble_lightning.trainer.ranks import Shard
@@ -116,7 +116,7 @@ class EvaluationMonitor:
 
     def _wanted_folder(self) -> Path:
         root = self.trainer.log_dir or self.trainer.default_root_dir
-        if self.monitor.output_dir is None and "://" in str(root):
+        if self.monitor.output_dir is None and is_remote(root):
             raise HumbleError(f"The log folder {root} is remote. Give the monitor a local one with output_dir=.")
         folder = Path(self.monitor.output_dir or Path(root) / "uncertainty")
         writable(folder)

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from fnmatch import fnmatchcase
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -14,7 +13,7 @@ from humble_lightning.core.draws import Draws, NetworkDraws
 from humble_lightning.core.network import Network
 from humble_lightning.core.plain import plain
 from humble_lightning.core.trees import Inputs
-from humble_lightning.core.twins import used_parameters
+from humble_lightning.core.twins import matching, used_parameters
 from humble_lightning.errors import HumbleError, check_count, check_positive
 from humble_lightning.methods.hmc import Chain, Potential, effective_sample_size, run_chain, split_r_hat
 from humble_lightning.trainer import internals
@@ -102,9 +101,7 @@ class HMC(Method):
         used = used_parameters(architecture, architecture.batch(inputs).sample(2))
         names = [name for name in used if weights[name].requires_grad] if self.layers is None else []
         for pattern in self.layers or ():
-            if not (
-                matches := [name for name in used if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
-            ):
+            if not (matches := matching(used, pattern)):
                 raise HumbleError(f"The prediction uses no layer that matches {pattern!r}. It ends in {used[-10:]}.")
             names += [name for name in matches if name not in names]
         if not 0 < (count := sum(weights[name].numel() for name in names)) <= MOST_WEIGHTS:

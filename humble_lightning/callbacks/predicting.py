@@ -1,7 +1,7 @@
 """Makes ``trainer.predict`` answer with a Predictor: one row for each input."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from humble_lightning.calibration.drift import DriftAlarm
 from humble_lightning.core.batch import Batch
+from humble_lightning.core.conventions import unread_rows
 from humble_lightning.core.isolation import patch
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.trees import fields_of
@@ -78,8 +79,8 @@ class Predicting(Declarations):
             if (names := _names(batch, rows, loaders[dataloader_idx], batch_idx)) is not None:
                 columns["name"] = names
             answers = predictor.task.columns(prediction) | _reasons(predictor, prediction)
-            if isinstance(batch, Mapping) and "problem" in batch:
-                answers = _with_problems(answers, batch["problem"], batch.get("far"))
+            if (unread := unread_rows(batch)) is not None:
+                answers = _with_problems(answers, batch["problem"], unread)
             return Table({name: values[: len(positions)] for name, values in (columns | answers).items()})
 
         patch(self.undo, pl_module, "predict_step", predict_step)
@@ -150,11 +151,8 @@ def _is_list(part: Any) -> bool:
     return isinstance(part, tuple | list) or (isinstance(part, np.ndarray) and part.ndim == 1)
 
 
-def _with_problems(answers: dict[str, Any], problems: Sequence[str], far: torch.Tensor | None) -> dict[str, Any]:
-    """A row that could not be read is deferred, and says why in place of an answer. One that lies ``far`` keeps its."""
-    unread = torch.from_numpy(np.asarray(problems, dtype=object).astype(bool))
-    if far is not None:
-        unread &= ~far.cpu()
+def _with_problems(answers: dict[str, Any], problems: Sequence[str], unread: torch.Tensor) -> dict[str, Any]:
+    """An ``unread`` row is deferred, and says why in place of an answer. One that only lies far out keeps its."""
 
     def blanked(values: torch.Tensor) -> torch.Tensor:
         return values.cpu().masked_fill(unread, torch.nan if values.is_floating_point() else True)

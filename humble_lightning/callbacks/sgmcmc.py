@@ -18,9 +18,8 @@ from humble_lightning.core.randomness import own_randomness
 from humble_lightning.errors import HumbleError, check_count, check_fraction, check_positive
 from humble_lightning.methods.sgmcmc import Cycles, langevin_step
 from humble_lightning.methods.weight_samples import unpruned
-from humble_lightning.trainer import internals
 from humble_lightning.trainer.elbo import training_rows
-from humble_lightning.trainer.packages import either
+from humble_lightning.trainer.optimising import is_endless, may_stop_early
 from humble_lightning.trainer.sources import Sources
 from humble_lightning.trainer.witnessing import Probe
 
@@ -93,8 +92,7 @@ class SGMCMC(SnapshotMethod):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        stoppers = internals.callbacks(trainer, either("callbacks.EarlyStopping", "callbacks.Timer"))
-        if stage == "fit" and (stoppers or ((trainer.max_epochs or -1) < 0 and trainer.max_steps < 0)):
+        if stage == "fit" and (may_stop_early(trainer) or is_endless(trainer)):
             raise HumbleError("SGMCMC spreads its cycles over a known length. Set max_epochs, and no other stop.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

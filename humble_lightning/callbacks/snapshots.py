@@ -14,7 +14,7 @@ from humble_lightning.core.architecture import Architecture, plain_name
 from humble_lightning.core.draws import Draws
 from humble_lightning.core.network import Network
 from humble_lightning.errors import HumbleError, check_count
-from humble_lightning.files import unused
+from humble_lightning.files import is_remote, unused
 from humble_lightning.methods.weight_samples import learning_batch_norms, sampled_draws, unpruned
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.packages import either
@@ -90,7 +90,7 @@ class SnapshotMethod(Method):
         savers = [each for each in internals.callbacks(trainer, either("callbacks.ModelCheckpoint")) if each.monitor]
         folders = dict.fromkeys(str(saver.dirpath) for saver in savers if saver.dirpath and self.snapshots >= 2)
         for folder in folders:
-            if "://" not in folder:
+            if not is_remote(folder):
                 path = unused(Path(folder) / f"{self._last_checkpoint}.ckpt")
                 trainer.save_checkpoint(trainer.strategy.broadcast(path), False)
 

@@ -12,6 +12,7 @@ from humble_lightning.errors import HumbleError, check_count, check_positive
 from humble_lightning.methods.sngp import last_layer, make_gaussian_process, sngp_draws
 from humble_lightning.methods.spectral import SpectralBounds
 from humble_lightning.trainer import internals
+from humble_lightning.trainer.optimising import check_optimised
 from humble_lightning.trainer.witnessing import Probe
 
 
@@ -94,10 +95,6 @@ class SNGP(Method):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         name, layer = last_layer(pl_module, self.layer)
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        if not any(weight is layer.gp_weight for group in groups for weight in group["params"]):
-            raise HumbleError(
-                f"The optimiser lacks {name}.gp_weight. Build it from parameters() in configure_optimizers."
-            )
+        check_optimised(trainer, {f"{name}.gp_weight": layer.gp_weight})
         for optimizer in trainer.optimizers:
             self.undo.enter_context(optimizer.register_step_post_hook(lambda *_: self._bounds.enforce(pl_module)))

@@ -15,8 +15,7 @@ from humble_lightning.callbacks.swag_timing import Timing
 from humble_lightning.errors import HumbleError, check_count, check_fraction, check_positive
 from humble_lightning.methods.swag import SWAGMoments
 from humble_lightning.methods.weight_samples import unpruned
-from humble_lightning.trainer import internals
-from humble_lightning.trainer.packages import either
+from humble_lightning.trainer.optimising import is_endless, may_stop_early, param_groups
 
 # A schedule that has decayed below this share of its peak would leave the snapshots all but equal.
 LEAST_RATE = 0.1
@@ -88,10 +87,9 @@ class SWAG(SnapshotMethod):
         super().setup(trainer, pl_module, stage)
         if stage != "fit" or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        endless = (trainer.max_epochs or -1) < 0 and trainer.max_steps < 0
-        if self.start is None and internals.callbacks(trainer, either("callbacks.EarlyStopping", "callbacks.Timer")):
+        if self.start is None and may_stop_early(trainer):
             raise HumbleError("Training may stop early, so SWAG cannot find its last quarter. Set SWAG(start=epoch).")
-        if endless and not isinstance(self.start, int):
+        if is_endless(trainer) and not isinstance(self.start, int):
             raise HumbleError("Training has no known end, so SWAG cannot find its last part. Set SWAG(start=epoch).")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -103,7 +101,7 @@ class SWAG(SnapshotMethod):
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         self._stepped = False
         if self._phase is None:
-            rates = [float(group["lr"]) for group in _groups(trainer)]
+            rates = [float(group["lr"]) for group in param_groups(trainer)]
             self._peaks = [max(pair) for pair in zip(rates, [*self._peaks, *[0.0] * len(rates)], strict=False)]
             if self._timing.is_due(trainer, batch_idx):
                 self._phase = self._timing.plan(trainer, batch_idx) | {"held": self._rates_to_hold(trainer, rates)}
@@ -131,7 +129,7 @@ class SWAG(SnapshotMethod):
         self._phase = self._phase | {"next": now + self._phase["every"]}
         self._snapshot_step = trainer.global_step
         self.moments.add(self._snapshot(pl_module, self.moments.shapes))
-        progress = {"swag/snapshots": float(self.moments.count), "swag/lr": float(_groups(trainer)[0]["lr"])}
+        progress = {"swag/snapshots": float(self.moments.count), "swag/lr": float(param_groups(trainer)[0]["lr"])}
         for logger in trainer.loggers:
             logger.log_metrics(progress, trainer.global_step)
 
@@ -147,13 +145,9 @@ class SWAG(SnapshotMethod):
         # A one-cycle schedule moves the momentum too.
         return [
             {"lr": rate} | {key: group[key] for key in ("momentum", "betas") if key in group}
-            for rate, group in zip(rates, _groups(trainer), strict=True)
+            for rate, group in zip(rates, param_groups(trainer), strict=True)
         ]
 
     def _hold(self, trainer: Trainer) -> None:
-        for group, held in zip(_groups(trainer), self._phase["held"] if self._phase else (), strict=False):
+        for group, held in zip(param_groups(trainer), self._phase["held"] if self._phase else (), strict=False):
             group.update(held)
-
-
-def _groups(trainer: Trainer) -> list[dict[str, Any]]:
-    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]

@@ -35,6 +35,7 @@ from humble_lightning.methods.variational import (
 )
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.elbo import training_rows, with_kl
+from humble_lightning.trainer.optimising import check_optimised
 from humble_lightning.trainer.sources import Sources
 from humble_lightning.trainer.witnessing import Probe, probe_in_fit
 
@@ -123,12 +124,9 @@ class Variational(Method):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        optimised = {id(weight) for group in groups for weight in group["params"]}
-        for name, weight in pl_module.named_parameters():
-            if name.endswith("_log_std") and id(weight) not in optimised:
-                raise HumbleError(f"The optimiser lacks {name}. Build it from parameters() in configure_optimizers.")
-        self._spreads = [weight for name, weight in pl_module.named_parameters() if name.endswith("_log_std")]
+        spreads = {name: weight for name, weight in pl_module.named_parameters() if name.endswith("_log_std")}
+        check_optimised(trainer, spreads)
+        self._spreads = list(spreads.values())
         self._set_aside: list[tuple[Tensor, Tensor]] = []
         self.undo.callback(self._put_back)
         for optimizer in trainer.optimizers:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from humble_lightning.core.signatures import Signature
@@ -89,3 +90,11 @@ def usual_output(result: Any) -> Tensor:
         f"Cannot tell which part of the module's {type(result).__name__} result is its prediction. Name it with "
         "`adapter=Adapter(output=...)`."
     )
+
+
+def unread_rows(batch: Any) -> Tensor | None:
+    """Which rows of a batch from a user's file stand for an image or a cell that could not be read."""
+    if not (isinstance(batch, Mapping) and "problem" in batch):
+        return None
+    has_problem = torch.tensor(list(map(bool, batch["problem"])))
+    return has_problem & ~batch["far"].cpu() if "far" in batch else has_problem

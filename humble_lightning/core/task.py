@@ -137,6 +137,10 @@ class Task(nn.Module, Savable):
         """How many ``names`` one network's outputs need."""
         raise NotImplementedError
 
+    def labels(self, count: int) -> list[str]:
+        """The ``names``, or without any the numbers below ``count``."""
+        return self.names or list(map(str, range(count)))
+
     def observations(self, target: Any) -> float:
         """How many labels a row has on average, over which a step's loss is a mean too."""
         return 1.0

@@ -1,5 +1,7 @@
 """Small operations on single tensors."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -37,3 +39,8 @@ def nearly_equal(first: Tensor, second: Tensor) -> bool:
         or torch.allclose(one.double(), other.double(), rtol=0, atol=slack, equal_nan=True)
         for one, other in zip(*pieces, strict=True)
     )
+
+
+def nan_as_largest(scores: Tensor) -> Tensor:
+    """Returns the scores with infinity for NaN, so that a row without a score is the least sure."""
+    return scores.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -59,6 +60,11 @@ def twins(names: Iterable[str], candidates: Iterable[str], weights: Mapping[str,
         if lengths and lengths.count(max(lengths)) == 1:
             found[name] = alike[lengths.index(max(lengths))]
     return found
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    """The names of layers or weights that fit a shell pattern, or lie inside a layer that does."""
+    return [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
 
 
 def layer_of(name: str) -> str:

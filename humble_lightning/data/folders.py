@@ -22,7 +22,7 @@ from humble_lightning.data.photos import (
     read_photos,
 )
 from humble_lightning.data.splits import Content, consecutive
-from humble_lightning.errors import HumbleError, check_choice, check_count, check_positive
+from humble_lightning.errors import HumbleError, check_choice, check_count, check_positive, check_sides
 from humble_lightning.files import existing
 
 log = logging.getLogger(__name__)
@@ -75,10 +75,7 @@ class ImageFolders(Images):
     ) -> None:
         super().__init__(**kwargs)
         self.path = existing(path, "image folder")
-        if isinstance(image_size, int):
-            image_size = [image_size, image_size]
-        height, width = image_size
-        self.size = [check_count("image_size", height), check_count("image_size", width)]
+        self.size = list(check_sides("image_size", image_size))
         self.channels = check_choice("channels", channels, (1, 3))
         self.memory_gb = check_positive("memory_gb", memory_gb, zero=True)
         self.workers = check_count("workers", workers, 0)

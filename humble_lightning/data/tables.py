@@ -261,7 +261,7 @@ def _tags(file: CSVFile, name: str, texts: list[str]) -> np.ndarray:
     spellings: dict[str, str] = {}
     tags = []
     for row, text in enumerate(texts):
-        if text.lower() in MISSING and text.lower() not in CATEGORY_NAMES:
+        if _is_missing(text):
             raise HumbleError(f"In {file.path}, {describe_bad_cell(row, name, text)}.")
         key = unicodedata.normalize("NFKC", _spelling(text)).casefold()
         tags.append(spellings.setdefault(key, _spelling(text)))
@@ -287,6 +287,10 @@ def _ends_in_totals(values: Tensor) -> bool:
     if len(values) <= 2 or not last.any():
         return False
     return torch.allclose(values[:-1].sum(0), last, rtol=1e-4)
+
+
+def _is_missing(text: str) -> bool:
+    return text.lower() in MISSING and text.lower() not in CATEGORY_NAMES
 
 
 def _spelling(text: str) -> str:
@@ -320,7 +324,7 @@ def _categories(file: CSVFile, name: str, texts: list[str]) -> list[str]:
     categories = sorted({_spelling(text): text for text in longest_first}.values())
     spellings: dict[str, str] = {}
     for text in categories:
-        if text.lower() in MISSING and text.lower() not in CATEGORY_NAMES:
+        if _is_missing(text):
             raise HumbleError(f"In {file.path}, {describe_bad_cell(texts.index(text), name, text)}.")
         other = spellings.setdefault(text.casefold(), text)
         if other != text:

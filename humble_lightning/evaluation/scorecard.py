@@ -1,28 +1,20 @@
 """The metrics of one condition, fed batch by batch, and the few numbers that are kept for each row."""
 
-from collections.abc import Collection
-
 import torch
 from torch import Tensor
 
 from humble_lightning import metrics
 from humble_lightning.core.digests import scramble
 from humble_lightning.core.task import Measures, Prediction, Task
-from humble_lightning.core.tensors import at_least_float32
 from humble_lightning.core.trees import Rows, join_rows, take_rows
 from humble_lightning.metrics.deferral import MeanShare, ShareAURC
 from humble_lightning.metrics.positions import Pooled
 
 
 class Scorecard:
-    """Lives on the CPU and in one process; ``merge`` joins those of several.
+    """Lives on the CPU and in one process; ``merge`` joins those of several."""
 
-    Args:
-        only: The names of the metrics to compute. All by default.
-    """
-
-    def __init__(self, only: Collection[str] | None = None) -> None:
-        self.only = only
+    def __init__(self) -> None:
         self.metrics: dict[str, metrics.Estimator] = {}
         self.parts: list[Rows] = []
 
@@ -40,20 +32,19 @@ class Scorecard:
 
     def update_ungated(self, task: Task, outputs: Tensor, target: Tensor, positions: Tensor) -> None:
         """Feeds the metrics that need no gate, from outputs of shape ``(draws, rows, ...)``."""
-        self.only = task.ungated
-        mixture = task.mix(at_least_float32(outputs), {}, None)
+        mixture = task.mix(outputs, {}, None)
         nothing = torch.zeros(len(positions))
         prediction = task.predict(mixture, nothing, nothing.bool())
-        self.feed(task.measures(prediction, task.targets(target, mixture)), positions)
+        measures = task.measures(prediction, task.targets(target, mixture))
+        self.feed({name: measures[name] for name in measures if name in task.ungated}, positions)
 
     def feed(self, measures: Measures, units: Tensor | None = None) -> None:
         """Updates each metric, which is made when it first comes. Rows of one sample have equal ``units``."""
         for name, (make, *values) in measures.items():
-            if self.only is None or name in self.only:
-                if name not in self.metrics:
-                    self.metrics[name] = make(sync_on_compute=False)
-                metric = self.metrics[name]
-                metric.update(*values, **{"units": units} if isinstance(metric, Pooled) else {})
+            if name not in self.metrics:
+                self.metrics[name] = make(sync_on_compute=False)
+            metric = self.metrics[name]
+            metric.update(*values, **{"units": units} if isinstance(metric, Pooled) else {})
 
     def merge(self, other: Scorecard) -> None:
         """Adds what another process measured."""

@@ -4,7 +4,6 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from humble_lightning.core.architecture import plain_name
 from humble_lightning.core.draws import NetworkDraws
 from humble_lightning.core.network import Network
+from humble_lightning.core.twins import matching
 from humble_lightning.errors import HumbleError, check_positive
 
 INITIAL_STD = math.exp(-5)
@@ -126,7 +126,7 @@ def make_variational(
     chosen: dict[str, Any] = {}
     patterns = [layers] if isinstance(layers, str) else layers
     for pattern in ["*"] if patterns is None else patterns:
-        matches = [name for name in candidates if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        matches = matching(candidates, pattern)
         if not matches:
             raise HumbleError(f"No Linear or Conv layer matches {pattern!r}. The module has {list(candidates)}.")
         chosen |= {name: candidates[name] for name in matches}

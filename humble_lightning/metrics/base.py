@@ -11,6 +11,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from humble_lightning.core.devices import has_float64
+from humble_lightning.core.tensors import nan_as_largest
 from humble_lightning.core.trees import to_device
 from humble_lightning.errors import HumbleError
 from humble_lightning.metrics.intervals import Estimate, mean_estimate, rate_estimate
@@ -172,11 +173,6 @@ def booleans(**named: Tensor) -> list[Tensor]:
         shapes = {name: tuple(values.shape) for name, values in named.items()}
         raise HumbleError(f"The shapes differ: {shapes}.")
     return [values.bool() for values in named.values()]
-
-
-def nan_as_largest(scores: Tensor) -> Tensor:
-    """Returns the scores with infinity for NaN, so that a row without a score is the least sure."""
-    return scores.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
 
 
 def tied_groups(scores: Tensor, flags: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from humble_lightning.core.labels import check_probabilities, class_indices
+from humble_lightning.core.tensors import at_least_float32
 from humble_lightning.errors import HumbleError
 from humble_lightning.metrics.base import Mean, Rate
 
@@ -22,7 +23,7 @@ def checked(probs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """
     if probs.ndim != 2 or probs.shape[1] < 2:
         raise HumbleError(f"probs needs the shape (rows, classes), with 2 classes or more, not {tuple(probs.shape)}.")
-    probs = probs.detach().to(torch.promote_types(probs.dtype, torch.float32))
+    probs = at_least_float32(probs.detach())
     check_probabilities(probs, "This metric takes probabilities, such as logits.softmax(1), but")
     return probs, class_indices(target, probs)
 

@@ -6,7 +6,8 @@ from typing import override
 import torch
 from torch import Tensor
 
-from humble_lightning.metrics.base import Ranking, booleans, nan_as_largest, tied_groups
+from humble_lightning.core.tensors import nan_as_largest
+from humble_lightning.metrics.base import Ranking, booleans, tied_groups
 from humble_lightning.metrics.intervals import TAIL, Estimate, rate_estimate
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from humble_lightning.core.plain import plain
-from humble_lightning.errors import HumbleError, check_count, check_fraction
+from humble_lightning.errors import HumbleError, check_count, check_fraction, check_sides
 from humble_lightning.models.backbones import BACKBONES, Normalise
 from humble_lightning.models.learner import Learner
 from humble_lightning.models.pretrained import Pretrained, find_layout
@@ -55,7 +55,7 @@ class BaselineCNN(Learner):
     ) -> None:
         super().__init__(**kwargs)
         self.save_hyperparameters()
-        size = _height_and_width(image_size)
+        size = check_sides("image_size", image_size)
         stages = [check_count("widths", width) for width in widths or [0]]  # no stage at all is refused too
         check_count("in_channels", in_channels)
         check_count("min_size", min_size)
@@ -121,10 +121,3 @@ def hidden_layer(features: int, hidden: int) -> list[nn.Module]:
     if not hidden:
         return []
     return [nn.Linear(features, hidden), nn.ReLU()]
-
-
-def _height_and_width(image_size: int | list[int]) -> tuple[int, int]:
-    if isinstance(image_size, int):
-        image_size = [image_size, image_size]
-    height, width = image_size
-    return check_count("image_size", height), check_count("image_size", width)

@@ -37,9 +37,8 @@ class Combined(NoveltyScore):
         return cls(parts, [float(part(take_rows(familiar, held_out)).std()) or 1.0 for part in parts])
 
     def forward(self, reading: Reading) -> Tensor:
-        return torch.stack([part(reading) / spread for part, spread in zip(self.parts, self.spreads, strict=True)]).sum(
-            0
-        )
+        scaled = [part(reading) / spread for part, spread in zip(self.parts, self.spreads, strict=True)]
+        return torch.stack(scaled).sum(0)
 
     def arguments(self) -> dict[str, Any]:
         return {"parts": list(self.parts)}

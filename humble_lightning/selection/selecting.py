@@ -1,7 +1,7 @@
 """Streams a pool past a Predictor, and keeps a shortlist of bounded size."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from humble_lightning.core.adapter import Adapter
 from humble_lightning.core.aims import Aims
+from humble_lightning.core.conventions import unread_rows
 from humble_lightning.core.predictor import Predictor
 from humble_lightning.core.trees import Rows, join_rows, take_rows, to_device
 from humble_lightning.errors import HumbleError, check_choice, check_count
@@ -87,9 +88,7 @@ def _described(strategy: Strategy, batches: Iterable[Any], order: Tensor | None,
         positions = torch.arange(seen, seen := seen + len(rows["merit"]))
         rows["index"] = positions if order is None else order[positions]
         rows["fingerprint"] = dataclasses.replace(architecture.batch(inputs), size=len(positions)).fingerprints()
-        if isinstance(batch, Mapping) and "problem" in batch:  # a file or a cell that could not be read
-            unread = torch.tensor(list(map(bool, batch["problem"])))
-            unread = unread & ~batch["far"].cpu() if "far" in batch else unread
+        if (unread := unread_rows(batch)) is not None:
             rows["merit"] = rows["merit"].masked_fill(unread, torch.nan)
         yield rows
 

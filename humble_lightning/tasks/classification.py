@@ -232,7 +232,7 @@ class Classification(Task):
         return (self._label(log_probs) != target) | log_probs[:, 0].isnan()
 
     def columns(self, prediction: ClassPrediction) -> dict[str, Any]:
-        names = [*(self.names or map(str, range(prediction.probs.shape[1]))), ""]  # the last is for the label -1
+        names = [*self.labels(prediction.probs.shape[1]), ""]  # the last is for the label -1
         columns: dict[str, Any] = {"label": [names[label] for label in prediction.label.tolist()]}
         for name in ("confidence", "score", "aleatoric", "epistemic", "deferred"):
             columns[name] = getattr(prediction, name)
@@ -323,7 +323,7 @@ class Classification(Task):
         return class_figures.reliability(rows)
 
     def parts(self, rows: Rows) -> tuple[Tensor, list[str]]:
-        return rows["target"], self.names or list(map(str, range(int(rows["target"].max()) + 1)))
+        return rows["target"], self.labels(int(rows["target"].max()) + 1)
 
     def checks(self, rows: Rows, metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if (found := class_figures.misjudged_share(metrics["ece_classwise"].sums)) is not None:

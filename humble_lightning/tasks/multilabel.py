@@ -80,7 +80,7 @@ class Multilabel(PositionTask):
 
     def columns(self, prediction: PositionPrediction) -> dict[str, Any]:
         count = prediction.probs.shape[1]
-        names = self.names or list(map(str, range(count)))
+        names = self.labels(count)
 
         def listed(flags: Tensor) -> list[str]:
             rows = flags.reshape(len(flags), count, -1).any(2).cpu().numpy()

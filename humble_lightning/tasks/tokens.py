@@ -41,7 +41,7 @@ class Tokens(PositionTask):
 
     def columns(self, prediction: PositionPrediction) -> dict[str, Any]:
         """Each token's class and confidence, without the padding and with spaces between them."""
-        names = [*(self.names or map(str, range(prediction.probs.shape[2]))), "?"]  # the last is for the label -1
+        names = [*self.labels(prediction.probs.shape[2]), "?"]  # the last is for the label -1
         real = torch.ones_like(prediction.label, dtype=torch.bool) if prediction.real is None else prediction.real
 
         def each_row(values: Tensor) -> list[Any]:

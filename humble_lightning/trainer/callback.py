@@ -13,7 +13,7 @@ from humble_lightning.core.isolation import patch
 from humble_lightning.core.network import samples_differ, weight_sample
 from humble_lightning.core.randomness import random_state, set_random_state
 from humble_lightning.errors import HumbleError
-from humble_lightning.files import atomic, check_version
+from humble_lightning.files import atomic, check_version, is_remote
 from humble_lightning.trainer import internals
 from humble_lightning.trainer.loaders import generators_of
 from humble_lightning.trainer.packages import Callback, either, log_as, package_of
@@ -32,7 +32,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own writes to the system's temporary folder and then copies, which a kill can cut short."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if "://" in str(path) or storage_options is not None:
+        if is_remote(path) or storage_options is not None:
             return super().save_checkpoint(checkpoint, path, storage_options)
         with atomic(path) as scratch:
             torch.save(checkpoint, scratch)
