@@ -3,6 +3,7 @@
 import math
 from typing import Any, Literal, override
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +14,6 @@ from humble_lightning.metrics.intervals import Estimate, Z
 
 # Binning has a fixed cost, which small batches share until they hold this many rows.
 WAITING_ROWS = 4096
-# A shorter row fills no vector register, so it pays to transpose, which NumPy does three times as fast as torch.
-FEW_CLASSES = 32
 
 
 def bin_sums(confidence: Tensor, right: Tensor, edges: Tensor | int) -> Tensor:
@@ -35,16 +34,16 @@ def bin_sums(confidence: Tensor, right: Tensor, edges: Tensor | int) -> Tensor:
     else:
         bins = len(edges) + 1
         slots = torch.bucketize(confidence.contiguous(), edges.to(confidence))
-    if columns > 1:
-        slots += bins * torch.arange(columns, device=slots.device)
-    slots = slots.mul_(2).add_(right).flatten()  # the wrong and the right apart
-    confidence = confidence.double().flatten()
-    terms = (torch.ones_like(confidence), confidence, confidence * confidence)
+    # In NumPy, whose small operations cost a third of torch's. The wrong and the right get slots of their own.
+    places = 2 * (slots.numpy(force=True) + bins * np.arange(columns)) + right.numpy(force=True)
+    values = confidence.numpy(force=True).astype(np.float64).ravel()
     count, total, squares = (
-        confidence.new_zeros(2 * columns * bins).scatter_add_(0, slots, term).view(columns, bins, 2) for term in terms
+        np.bincount(places.ravel(), weights, 2 * columns * bins).reshape(columns, bins, 2)
+        for weights in (None, values, values * values)
     )
     hits = count[:, :, 1]
-    return torch.stack([count.sum(2), total.sum(2), hits, hits - 2 * total[:, :, 1] + squares.sum(2)])
+    sums = np.stack([count.sum(2), total.sum(2), hits, hits - 2 * total[:, :, 1] + squares.sum(2)], dtype=np.float64)
+    return torch.from_numpy(sums).to(confidence.device)
 
 
 def equal_width_bins(confidence: Tensor, bins: int) -> Tensor:
@@ -86,25 +85,6 @@ def calibration_error(sums: Tensor) -> Estimate:
     return Estimate(*(float(part.mean()) / rows for part in (value, low, high)))
 
 
-def _row_maxima(probs: Tensor) -> Tensor:
-    if probs.shape[1] < FEW_CLASSES:
-        return torch.from_numpy(probs.numpy().T.copy().max(0))
-    return probs.amax(1)
-
-
-def _top(probs: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The top probability, and whether the target is the first class to have it."""
-    if len(probs) < WAITING_ROWS or not probs.is_cpu:
-        confidence, label = probs.max(1)
-        return confidence, label == target
-    # Finding where a maximum lies costs twice as much as finding it, and only a low one can be tied.
-    confidence = _row_maxima(probs)
-    right = probs.gather(1, target[:, None])[:, 0] == confidence
-    unsure = (right & (confidence < 0.52)).nonzero()[:, 0]
-    right[unsure] = probs.index_select(0, unsure).argmax(1) == target[unsure]
-    return confidence, right
-
-
 class ExpectedCalibrationError(Estimator):
     """The gap between the top probability and accuracy (Naeini et al., 2015; Guo et al., 2017).
 
@@ -136,8 +116,8 @@ class ExpectedCalibrationError(Estimator):
     def update(self, probs: Tensor, target: Tensor) -> None:
         """Adds probabilities of shape ``(rows, classes)`` and classes of shape ``(rows,)``."""
         probs, target = checked(probs, target)
-        confidence, right = _top(probs, target)
-        signed = confidence.copysign(right.float() - 0.5)
+        confidence, label = probs.max(1)
+        signed = confidence.copysign((label == target).to(confidence) - 0.5)
         if math.isnan(signed.sum()):
             invalid = signed.isnan()
             self.invalid = self.invalid + invalid.sum()
