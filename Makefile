@@ -32,8 +32,7 @@ lint: install
 	$(BIN)/lint-imports
 
 docs: install
-	$(BIN)/pdoc humble_lightning humble_lightning.metrics humble_lightning.conformance --output-directory docs/api \
-		--docformat google --template-directory docs/api-template --no-show-source
+	$(BIN)/python docs/reference/build.py
 
 bench: pinned-python .venv-bench/with-peers
 	.venv-bench/bin/python benchmarks/peers.py $(if $(DATA),--data $(DATA))

@@ -41,4 +41,9 @@ def gaps_in(kind):
 def test_it_is_described_with_all_its_arguments(name):
     value = PUBLIC[name]
     assert value.__doc__
+    for base in value.__mro__[1:] if inspect.isclass(value) else ():  # which may take arguments that it passes on
+        if base.__module__.startswith(("humble_lightning.data", "humble_lightning.models")) and "__init__" in vars(
+            base
+        ):
+            assert not undescribed(base.__init__, base.__doc__)
     assert not list(gaps_in(value) if inspect.isclass(value) else undescribed(value, value.__doc__))
