@@ -1,6 +1,8 @@
 """The manual's table of what works with which task. ``python -m tests.conformance.support`` runs it and rewrites it."""
 
+import contextlib
 import re
+import tempfile
 from pathlib import Path
 
 from humble_lightning import PGD, AdaptivePGD, Conformal, Costs, HumbleError, MCDropout
@@ -55,6 +57,7 @@ def line(row):
 
 
 if __name__ == "__main__":
-    lines = [f"| | {' | '.join(TASKS)} |", "|---" * (len(TASKS) + 1) + "|", *map(line, ROWS)]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # each test saves its results
+        lines = [f"| | {' | '.join(TASKS)} |", "|---" * (len(TASKS) + 1) + "|", *map(line, ROWS)]
     table = "\n".join(lines)
     PAGE.write_text(re.sub(r"(?s)(<!-- support -->\n).*?(<!-- end -->)", rf"\1{table}\n\2", PAGE.read_text()))
