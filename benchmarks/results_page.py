@@ -49,9 +49,13 @@ def table(runs, columns):
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def risks(attack, published=False):
+def clean_columns():
     columns = {"Accuracy": measured("clean/accuracy"), "Deferred": measured("clean/deferral")}
-    columns["Risk"] = measured("clean/risk", True)
+    return columns | {"Risk": measured("clean/risk", True)}
+
+
+def risks(attack, published=False):
+    columns = clean_columns()
     if published:
         columns["Published"] = lambda run: PUBLISHED.get(run["name"], ("", ""))[0]
     columns |= {
@@ -107,6 +111,7 @@ def tables():
         "elsewhere": table(default, {"ECE": measured("clean/ece")} | unfamiliar | shifts),
         "best": table(having(best, "adaptive"), risks("transfer") | {"ECE": measured("clean/ece", True)}),
         "best attacks": table(having(best, "adaptive"), attacks | {"CIFAR-100: AUROC": measured("ood/auroc")}),
+        "fine tuned": table(read("fine_tuned")["runs"], clean_columns() | {"ECE": measured("clean/ece", True)}),
         "foolbox": table(
             [foolbox | {"name": foolbox["run"]}],
             {h: lambda run, key=key: f"{100 * run['counts'][key] / run['rows']:.1f}" for h, key in counts.items()},
