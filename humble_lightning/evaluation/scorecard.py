@@ -7,6 +7,7 @@ from humble_lightning import metrics
 from humble_lightning.core.digests import scramble
 from humble_lightning.core.task import Measures, Prediction, Task
 from humble_lightning.core.trees import Rows, join_rows, take_rows
+from humble_lightning.metrics.base import JOINED_ROWS
 from humble_lightning.metrics.deferral import MeanShare, ShareAURC
 from humble_lightning.metrics.positions import Pooled
 
@@ -28,7 +29,10 @@ class Scorecard:
         if prediction.novelty is not None:
             self.feed({"unfamiliar": (metrics.DeferralRate, prediction.unfamiliar)})
             outcome |= {"novelty": prediction.novelty, "unfamiliar": prediction.unfamiliar}
-        self.parts.append(task.row_values(prediction, target) | columns | outcome)
+        rows = task.row_values(prediction, target) | columns | outcome
+        if self.parts and len(self.parts[-1]["score"]) < JOINED_ROWS:
+            rows = join_rows([self.parts.pop(), rows])
+        self.parts.append(rows)
 
     def update_ungated(self, task: Task, outputs: Tensor, target: Tensor, positions: Tensor) -> None:
         """Feeds the metrics that need no gate, from outputs of shape ``(draws, rows, ...)``."""

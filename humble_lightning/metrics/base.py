@@ -16,6 +16,9 @@ from humble_lightning.core.trees import to_device
 from humble_lightning.errors import HumbleError
 from humble_lightning.metrics.intervals import Estimate, mean_estimate, rate_estimate
 
+#: Kept rows are joined up to this many, since a small tensor for each batch would pin the heap between the large ones.
+JOINED_ROWS = 4096
+
 
 class Estimator(Metric):
     """A Metric with an interval. An undefined value, such as the risk when all is deferred, is NaN."""
@@ -139,7 +142,11 @@ class Ranking(Estimator):
     def _add(self, score: Tensor, flag: Tensor) -> None:
         if score.ndim != 1 or score.shape != flag.shape:
             raise HumbleError(f"One score and one flag a row are needed, not {score.shape} and {flag.shape}.")
-        self.scores.append(score.detach().double())
+        score = score.detach().double()
+        if self.scores and len(self.scores[-1]) < JOINED_ROWS:
+            score = torch.cat([self.scores.pop(), score])
+            flag = torch.cat([self.flags.pop(), flag])
+        self.scores.append(score)
         self.flags.append(flag)
 
     @override
